@@ -4,6 +4,7 @@ mod call;
 mod deadline;
 mod element;
 mod error;
+mod simd;
 
 pub use call::CallId;
 pub use element::{DType, Element, Plain, ReduceOp};

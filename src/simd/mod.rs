@@ -1,0 +1,14 @@
+//! Vector loops: each written once, and dispatched at run time to the best instruction set.
+
+mod copy;
+mod fold;
+mod format;
+mod isa;
+mod reducer;
+#[cfg(test)]
+mod tests;
+mod widening;
+
+pub(crate) use copy::copy;
+pub(crate) use reducer::Reducer;
+pub(crate) use widening::Widening;
