@@ -35,7 +35,6 @@ kinds! {
     Message: "message",
     Split: "split",
     Subgroup: "subgroup",
-    Section: "section",
     Gradients: "average_gradients",
 }
 

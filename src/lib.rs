@@ -4,11 +4,16 @@ mod call;
 mod deadline;
 mod element;
 mod error;
+mod group;
+mod host;
+mod membership;
 mod rendezvous;
 mod simd;
+mod sys;
 
 pub use call::CallId;
 pub use element::{DType, Element, Plain, ReduceOp};
 pub use error::{Cause, CudaError, Error, Peer, Refusal, Result};
+pub use group::{AbortHandle, Builder, Group, GroupHandle, Pending, Transfer};
 pub use half::{bf16, f16};
 pub use rendezvous::Store;

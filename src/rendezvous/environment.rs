@@ -67,6 +67,25 @@ pub(crate) struct Settings {
     pub(crate) heartbeat_timeout: Duration,
 }
 
+impl Settings {
+    /// For a group of one, whatever the environment says.
+    pub(crate) fn solo() -> Self {
+        Self {
+            rank: 0,
+            size: 1,
+            one_host: true,
+            place: Place::Local,
+            job: DEFAULT.to_owned(),
+            token: None,
+            interface: None,
+            shared_memory: true,
+            rendezvous_timeout: RENDEZVOUS_TIMEOUT,
+            timeout: Some(TIMEOUT),
+            heartbeat_timeout: HEARTBEAT_TIMEOUT,
+        }
+    }
+}
+
 /// One setting in words, and where it came from. It never holds a secret.
 pub(crate) struct Finding {
     pub(crate) setting: &'static str,

@@ -1,0 +1,12 @@
+//! The transport within a node: a board for collectives, and pipes between pairs of ranks.
+
+mod bell;
+mod board;
+mod gate;
+mod pipe;
+mod segment;
+mod sync;
+
+pub(crate) use board::Board;
+pub(crate) use pipe::Pipes;
+pub(crate) use segment::Segment;

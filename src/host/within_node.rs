@@ -1,0 +1,189 @@
+//! Collectives among the ranks of one node, in steps at the board. Ranks are numbered within it.
+
+use std::ops::Range;
+
+use super::Op;
+use super::chunks::{chunks, share, whole_units, within};
+use super::shm::Board;
+use crate::error::Result;
+use crate::simd::{self, Reducer};
+
+/// A pair's chunk is still in the first-level or second-level cache when its slot is written again.
+const PAIR_CHUNK: usize = 64 << 10;
+/// Reading this much more than a split all-reduce would is cheaper than that one's second step.
+const SPARE_READS: usize = 16 << 10;
+const CACHE_LINE: usize = 64;
+
+/// The bytes that a rank writes in one step.
+#[inline]
+pub(super) fn step_size(board: &Board) -> usize {
+    if board.size() == 2 { PAIR_CHUNK } else { board.capacity() }
+}
+
+#[inline]
+pub(super) fn all_reduce(
+    board: &mut Board,
+    op: &mut Op<'_>,
+    reducer: Reducer,
+    data: &mut [u8],
+) -> Result<()> {
+    if data.len().saturating_mul(board.size() - 2) <= SPARE_READS {
+        reduce_whole(board, op, reducer, data, true)
+    } else {
+        all_reduce_split(board, op, reducer, data)
+    }
+}
+
+/// Every rank posts all of its data, and those that want the result reduce it all, in rank order.
+#[inline]
+pub(super) fn reduce_whole(
+    board: &mut Board,
+    op: &mut Op<'_>,
+    reducer: Reducer,
+    data: &mut [u8],
+    wanted: bool,
+) -> Result<()> {
+    for chunk in chunks(data.len(), whole_units(step_size(board), reducer.unit())) {
+        let (len, chunk) = (chunk.len(), &mut data[chunk]);
+        simd::copy(board.outbox(len), chunk);
+        board.meet(op)?;
+        if wanted {
+            reducer.reduce(chunk, Some(board.rank()), board.size(), &|rank| board.inbox(rank, len));
+        }
+    }
+    Ok(())
+}
+
+/// Reduce-scatter and all-gather in one pipeline, so that a rank moves the same bytes at any number
+/// of ranks. Its outbox has a cell for each rank: input for the others' shares, and in its own cell
+/// the result that it worked out a step ago.
+fn all_reduce_split(
+    board: &mut Board,
+    op: &mut Op<'_>,
+    reducer: Reducer,
+    data: &mut [u8],
+) -> Result<()> {
+    let (me, size, len, unit) = (board.rank(), board.size(), data.len(), reducer.unit());
+    let longest = share(len, unit, size, 0).len();
+    let block = |rank: usize| (rank * longest).min(len)..((rank + 1) * longest).min(len);
+    let cells = Cells::new(board, unit, longest);
+    let mut reduced = 0..0;
+    for fresh in chunks(longest, cells.payload).chain([0..0]) {
+        let outbox = board.outbox(cells.total);
+        for rank in 0..size {
+            let piece = &data[within(block(rank), if rank == me { &reduced } else { &fresh })];
+            simd::copy(&mut outbox[cells.of(rank, piece.len())], piece);
+        }
+        board.meet(op)?;
+        for rank in (me + 1..size).chain(0..me) {
+            let piece = &mut data[within(block(rank), &reduced)];
+            simd::copy(piece, &board.inbox(rank, cells.total)[cells.of(rank, piece.len())]);
+        }
+        let mine = &mut data[within(block(me), &fresh)];
+        let cell = cells.of(me, mine.len());
+        reducer.reduce(mine, Some(me), size, &|rank| &board.inbox(rank, cells.total)[cell.clone()]);
+        reduced = fresh;
+    }
+    Ok(())
+}
+
+pub(super) fn reduce_scatter(
+    board: &mut Board,
+    op: &mut Op<'_>,
+    reducer: Reducer,
+    input: &[u8],
+    output: &mut [u8],
+) -> Result<()> {
+    let (me, size, len) = (board.rank(), board.size(), output.len());
+    let piece_for =
+        |rank: usize, chunk: &Range<usize>| &input[within(rank * len..(rank + 1) * len, chunk)];
+    // A rank leaves out its own cell.
+    let cell_for = |reader: usize, writer: usize| reader - usize::from(reader > writer);
+    let cells = Cells::with_count(board, size - 1, reducer.unit(), len);
+    for chunk in chunks(len, cells.payload) {
+        let outbox = board.outbox(cells.total);
+        for rank in (0..size).filter(|&rank| rank != me) {
+            simd::copy(
+                &mut outbox[cells.of(cell_for(rank, me), chunk.len())],
+                piece_for(rank, &chunk),
+            );
+        }
+        board.meet(op)?;
+        reducer.reduce(&mut output[chunk.clone()], None, size, &|rank| match rank == me {
+            true => piece_for(me, &chunk),
+            false => &board.inbox(rank, cells.total)[cells.of(cell_for(me, rank), chunk.len())],
+        });
+    }
+    Ok(())
+}
+
+/// Each rank's `input` goes to its `block` of everyone's `output`.
+#[inline]
+pub(super) fn all_gather(
+    board: &mut Board,
+    op: &mut Op<'_>,
+    input: &[u8],
+    output: &mut [u8],
+    block: impl Fn(usize) -> Range<usize>,
+) -> Result<()> {
+    let (me, size) = (board.rank(), board.size());
+    let longest = (0..size).map(|rank| block(rank).len()).max().unwrap_or(0);
+    for chunk in chunks(longest, step_size(board)) {
+        let mine = &input[within(0..input.len(), &chunk)];
+        simd::copy(board.outbox(mine.len()), mine);
+        board.meet(op)?;
+        for rank in (me + 1..size).chain(0..me) {
+            let piece = &mut output[within(block(rank), &chunk)];
+            simd::copy(piece, board.inbox(rank, piece.len()));
+        }
+        simd::copy(&mut output[within(block(me), &chunk)], mine);
+    }
+    Ok(())
+}
+
+#[inline]
+pub(super) fn broadcast(
+    board: &mut Board,
+    op: &mut Op<'_>,
+    data: &mut [u8],
+    root: usize,
+) -> Result<()> {
+    let is_root = board.rank() == root;
+    for chunk in chunks(data.len(), step_size(board)) {
+        let chunk = &mut data[chunk];
+        if is_root {
+            simd::copy(board.outbox(chunk.len()), chunk);
+        }
+        board.meet(op)?;
+        if !is_root {
+            simd::copy(chunk, board.inbox(root, chunk.len()));
+        }
+    }
+    Ok(())
+}
+
+/// An outbox divided into equal cells.
+struct Cells {
+    payload: usize,
+    stride: usize,
+    total: usize,
+}
+
+impl Cells {
+    fn new(board: &Board, unit: usize, longest: usize) -> Self {
+        Self::with_count(board, board.size(), unit, longest)
+    }
+
+    /// Cells for blocks of up to `longest` bytes. Those longer than a cache line start on one.
+    fn with_count(board: &Board, count: usize, unit: usize, longest: usize) -> Self {
+        let room = whole_units(step_size(board) / count, CACHE_LINE);
+        let payload = whole_units(room, unit).min(longest);
+        let stride =
+            if payload < CACHE_LINE { payload } else { payload.next_multiple_of(CACHE_LINE) };
+        Self { payload, stride, total: stride * count }
+    }
+
+    fn of(&self, index: usize, len: usize) -> Range<usize> {
+        index * self.stride..index * self.stride + len
+    }
+}

@@ -1,0 +1,127 @@
+//! Where this rank is, kept so cheaply that every call can afford it, for stall reports.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+
+use serde::{Deserialize, Serialize};
+
+use crate::call::Call;
+use crate::error::{Ranks, group_ranks};
+
+const REMEMBERED_CALLS: u64 = 4;
+const MOST_REPORT_LINES: usize = 32;
+
+/// Written by the thread in a call. Other threads may read a torn entry, which only blurs a report.
+#[derive(Debug, Default)]
+pub(crate) struct Journal {
+    entered: AtomicU64,
+    completed: AtomicU64,
+    recent: [[AtomicU64; 2]; REMEMBERED_CALLS as usize],
+    /// One more than the peer of a send or receive in progress.
+    messaging: AtomicUsize,
+    in_section: AtomicBool,
+}
+
+impl Journal {
+    /// The number of the next collective.
+    #[inline]
+    pub(crate) fn next(&self) -> u64 {
+        self.entered.load(Relaxed) + 1
+    }
+
+    #[inline]
+    pub(crate) fn enter(&self, number: u64, call: Call) {
+        let words: [u64; 2] = bytemuck::cast(call);
+        let entry = &self.recent[(number % REMEMBERED_CALLS) as usize];
+        entry[0].store(words[0], Relaxed);
+        entry[1].store(words[1], Relaxed);
+        self.entered.store(number, Relaxed);
+    }
+
+    #[inline]
+    pub(crate) fn complete(&self, number: u64) {
+        self.completed.store(number, Relaxed);
+    }
+
+    pub(crate) fn completed(&self) -> u64 {
+        self.completed.load(Relaxed)
+    }
+
+    pub(crate) fn set_messaging(&self, peer: Option<usize>) {
+        self.messaging.store(peer.map_or(0, |peer| peer + 1), Relaxed);
+    }
+
+    #[inline]
+    pub(crate) fn in_section(&self) -> bool {
+        self.in_section.load(Relaxed)
+    }
+
+    /// Returns the old value.
+    pub(crate) fn set_in_section(&self, inside: bool) -> bool {
+        self.in_section.swap(inside, Relaxed)
+    }
+
+    pub(crate) fn status(&self) -> Status {
+        let entered = self.entered.load(Relaxed);
+        let numbers = (entered.saturating_sub(REMEMBERED_CALLS) + 1..=entered).rev();
+        let entries = numbers.map(|number| &self.recent[(number % REMEMBERED_CALLS) as usize]);
+        Status {
+            entered,
+            in_call: self.completed() < entered,
+            recent: entries
+                .map(|entry| bytemuck::cast(entry.each_ref().map(|word| word.load(Relaxed))))
+                .collect(),
+            messaging: self.messaging.load(Relaxed).checked_sub(1),
+            in_section: self.in_section(),
+        }
+    }
+}
+
+/// Where a rank was when it was asked.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Status {
+    pub(crate) entered: u64,
+    pub(crate) in_section: bool,
+    in_call: bool,
+    /// Newest first.
+    recent: Vec<Call>,
+    messaging: Option<usize>,
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let numbered = (0..=self.entered).rev().zip(&self.recent);
+        let mut calls = numbered.map(|(number, call)| format!("#{number} {call}"));
+        match (self.in_call.then(|| calls.next()).flatten(), self.messaging) {
+            (Some(call), _) => write!(f, "in {call}")?,
+            (None, Some(peer)) => write!(f, "in a send or receive with rank {peer}")?,
+            (None, None) if self.in_section => f.write_str("in a section of its own")?,
+            (None, None) => f.write_str("in no call")?,
+        }
+        match calls.collect::<Vec<_>>().join(", ").as_str() {
+            "" => Ok(()),
+            earlier => write!(f, ", after {earlier}"),
+        }
+    }
+}
+
+/// One line for each set of ranks that are in the same place. `absent` describes one that gave no
+/// status.
+pub(crate) fn report(
+    size: usize,
+    statuses: &BTreeMap<usize, Status>,
+    absent: impl Fn(usize) -> &'static str,
+) -> String {
+    let place =
+        |rank| statuses.get(&rank).map_or_else(|| absent(rank).to_owned(), Status::to_string);
+    let groups = group_ranks((0..size).map(|rank| (rank, place(rank))));
+    let shown = groups.iter().take(MOST_REPORT_LINES);
+    let mut lines: Vec<_> =
+        shown.map(|(ranks, place)| format!("  {}: {place}", Ranks(ranks))).collect();
+    if groups.len() > lines.len() {
+        lines.push(format!("  and {} more", groups.len() - lines.len()));
+    }
+    lines.join("\n")
+}

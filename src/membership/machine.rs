@@ -1,0 +1,309 @@
+//! Heartbeats, leaving and the spread of a failure, without I/O. Time is an argument.
+//!
+//! News floods over a ring, which is mended around ranks that leave so that it always joins the
+//! rest, and over a binary tree, which keeps the paths short. A rank passes news on before it acts
+//! on it and links keep their order, so a cause always arrives ahead of its effects.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+
+use super::journal::{Journal, Status};
+use crate::error::{Cause, Seconds};
+use crate::rendezvous::Roster;
+
+const LONGEST_HEARTBEAT: Duration = Duration::from_secs(1);
+const LONGEST_QUIET_SILENCE: Duration = Duration::from_secs(10);
+
+/// The links that `rank` opens when a group forms: to the next rank, and to its parent in the tree.
+pub(crate) fn first_links(rank: usize, size: usize) -> Vec<usize> {
+    let next = Some((rank + 1) % size).filter(|&next| next != rank && (size > 2 || rank == 0));
+    let parent = rank.checked_sub(1).map(|previous| previous / 2);
+    let parent = parent.filter(|&parent| Some(parent) != next && parent + 1 != rank);
+    next.into_iter().chain(parent).collect()
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Message {
+    Heartbeat,
+    Departures(Vec<Departure>),
+    Failed(Cause),
+    Silent {
+        rank: usize,
+        silence: Duration,
+    },
+    /// A rank that hears of a new survey adds its own status.
+    Survey {
+        number: u64,
+        statuses: Vec<(usize, Status)>,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Departure {
+    pub(crate) rank: usize,
+    /// Its last collective. Unknown for a rank whose door was found closed.
+    pub(crate) after: Option<u64>,
+    /// The rank itself, or the one whose leaving made it leave.
+    pub(crate) because_of: usize,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Output {
+    Send(usize, Message),
+    /// Answer with `handle_link_up` or `handle_link_down`.
+    Dial(usize),
+    Failed(Cause),
+    Departed(Departure),
+    Surveyed {
+        number: u64,
+        rank: usize,
+        status: Status,
+    },
+    Warn(String),
+}
+
+struct Link {
+    up: bool,
+    heard_at: Duration,
+}
+
+pub(crate) struct Machine {
+    rank: usize,
+    roster: Arc<Roster>,
+    journal: Arc<Journal>,
+    timeout: Duration,
+    interval: Duration,
+    /// The time for which this process has been running, as opposed to suspended.
+    clock: Duration,
+    ticked_at: Instant,
+    next_heartbeat: Duration,
+    links: BTreeMap<usize, Link>,
+    departures: Vec<Departure>,
+    departed: Vec<bool>,
+    /// How many of `departures` have gone out. The rest wait to go together.
+    departures_sent: usize,
+    failure: Option<Cause>,
+    warned_at: BTreeMap<usize, Duration>,
+    survey: u64,
+    surveyed: Vec<bool>,
+    unsent_statuses: Vec<(usize, Status)>,
+    outputs: VecDeque<Output>,
+}
+
+impl Machine {
+    /// The caller reports the links of [`first_links`], from both ends, before the first timeout.
+    pub(crate) fn new(
+        rank: usize,
+        roster: Arc<Roster>,
+        journal: Arc<Journal>,
+        timeout: Duration,
+        now: Instant,
+    ) -> Self {
+        Self {
+            rank,
+            journal,
+            timeout,
+            interval: (roster.heartbeat_timeout / 12)
+                .clamp(Duration::from_millis(1), LONGEST_HEARTBEAT),
+            clock: Duration::ZERO,
+            ticked_at: now,
+            next_heartbeat: Duration::ZERO,
+            links: BTreeMap::new(),
+            departures: Vec::new(),
+            departed: vec![false; roster.size()],
+            departures_sent: 0,
+            failure: None,
+            warned_at: BTreeMap::new(),
+            survey: 0,
+            surveyed: vec![false; roster.size()],
+            unsent_statuses: Vec::new(),
+            outputs: VecDeque::new(),
+            roster,
+        }
+    }
+
+    pub(crate) fn poll_output(&mut self) -> Option<Output> {
+        if self.outputs.is_empty() {
+            self.flush_batches();
+        }
+        self.outputs.pop_front()
+    }
+
+    /// When to call [`Self::handle_timeout`] at the latest.
+    pub(crate) fn poll_timeout(&self) -> Instant {
+        self.ticked_at + self.interval
+    }
+
+    /// Call it before handling other input too, since it sets the clock.
+    pub(crate) fn handle_timeout(&mut self, now: Instant) {
+        // A longer gap means that this process was not running, and then its peers may not have been.
+        self.clock += now.saturating_duration_since(self.ticked_at).min(self.interval * 2);
+        self.ticked_at = now;
+        if self.clock < self.next_heartbeat {
+            return;
+        }
+        self.next_heartbeat = self.clock + self.interval / 2;
+        self.flood(&Message::Heartbeat);
+        let quietest = self.links.iter().min_by_key(|(_, link)| link.heard_at);
+        let Some((&rank, link)) = quietest else { return };
+        let silence = self.clock - link.heard_at;
+        if silence >= self.timeout {
+            self.fail(Cause::Unresponsive { peer: self.roster.peer(rank), silence });
+        } else if silence >= (self.timeout / 3).min(LONGEST_QUIET_SILENCE) {
+            self.warn_of_silence(rank, silence);
+        }
+    }
+
+    pub(crate) fn handle_link_up(&mut self, rank: usize) {
+        if self.departed[rank] {
+            return;
+        }
+        self.links.insert(rank, Link { up: true, heard_at: self.clock });
+        if !self.departures.is_empty() {
+            self.outputs
+                .push_back(Output::Send(rank, Message::Departures(self.departures.clone())));
+        }
+        if let Some(cause) = &self.failure {
+            self.outputs.push_back(Output::Send(rank, Message::Failed(cause.clone())));
+        }
+    }
+
+    /// The link to `rank` closed or could not be opened. `trouble` is any reason other than that
+    /// its process is not there.
+    pub(crate) fn handle_link_down(&mut self, rank: usize, trouble: Option<String>) {
+        let Some(link) = self.links.remove(&rank) else { return };
+        let peer = self.roster.peer(rank);
+        match trouble {
+            Some(detail) => self.fail(Cause::Unreachable { from: self.rank, peer, detail }),
+            None if link.up => self.fail(Cause::Died { peer }),
+            // Its goodbye may have gone to ranks that have all left since.
+            None => self.record(Departure { rank, after: None, because_of: rank }),
+        }
+    }
+
+    pub(crate) fn handle_message(&mut self, from: usize, message: Message) {
+        if let Some(link) = self.links.get_mut(&from) {
+            link.heard_at = self.clock;
+        }
+        let size = self.roster.size();
+        match message {
+            Message::Departures(departures) => {
+                let known =
+                    departures.into_iter().filter(|left| left.rank.max(left.because_of) < size);
+                known.for_each(|departure| self.record(departure));
+            }
+            Message::Failed(cause) => self.fail(cause),
+            Message::Silent { rank, silence } if rank < size => self.warn_of_silence(rank, silence),
+            Message::Survey { number, statuses } => {
+                self.join_survey(number);
+                if number == self.survey {
+                    statuses.into_iter().for_each(|(rank, status)| self.note_status(rank, status));
+                }
+            }
+            Message::Heartbeat | Message::Silent { .. } => {}
+        }
+    }
+
+    /// Fails the group, unless it has failed already.
+    pub(crate) fn fail(&mut self, cause: Cause) {
+        if self.failure.is_none() {
+            self.flush_batches();
+            self.flood(&Message::Failed(cause.clone()));
+            self.outputs.push_back(Output::Failed(cause.clone()));
+            self.failure = Some(cause);
+        }
+    }
+
+    /// Says goodbye. Once the output is sent, the links can close without waiting for anyone.
+    pub(crate) fn leave(&mut self, because_of: usize) {
+        if self.failure.is_none() {
+            let after = Some(self.journal.completed());
+            self.departures.push(Departure { rank: self.rank, after, because_of });
+        }
+    }
+
+    /// Asks every rank where it is, in answer to which come [`Output::Surveyed`].
+    pub(crate) fn join_survey(&mut self, number: u64) {
+        if number > self.survey {
+            self.survey = number;
+            self.surveyed.fill(false);
+            self.unsent_statuses.clear();
+            self.note_status(self.rank, self.journal.status());
+        }
+    }
+
+    fn note_status(&mut self, rank: usize, status: Status) {
+        if self.surveyed.get_mut(rank).is_some_and(|seen| !std::mem::replace(seen, true)) {
+            self.unsent_statuses.push((rank, status.clone()));
+            self.outputs.push_back(Output::Surveyed { number: self.survey, rank, status });
+        }
+    }
+
+    fn record(&mut self, departure: Departure) {
+        let rank = departure.rank;
+        // A closed door says nothing that its own goodbye, still on an open link, will not say better.
+        let hearsay =
+            departure.after.is_none() && self.links.get(&rank).is_some_and(|link| link.up);
+        if rank == self.rank || self.departed[rank] || hearsay || self.failure.is_some() {
+            return;
+        }
+        self.departed[rank] = true;
+        self.links.remove(&rank);
+        self.departures.push(departure);
+    }
+
+    /// Sends what has piled up, and only then tells this rank's own calls.
+    fn flush_batches(&mut self) {
+        if self.departures_sent < self.departures.len() {
+            let news = self.departures[self.departures_sent..].to_vec();
+            self.departures_sent = self.departures.len();
+            self.flood(&Message::Departures(news.clone()));
+            let leaving = news.iter().any(|departure| departure.rank == self.rank);
+            self.outputs.extend(news.into_iter().map(Output::Departed));
+            if !leaving {
+                self.mend_ring();
+            }
+        }
+        if !self.unsent_statuses.is_empty() {
+            let statuses = std::mem::take(&mut self.unsent_statuses);
+            self.flood(&Message::Survey { number: self.survey, statuses });
+        }
+    }
+
+    fn mend_ring(&mut self) {
+        let size = self.roster.size();
+        let next =
+            (1..size).map(|step| (self.rank + step) % size).find(|&rank| !self.departed[rank]);
+        if let Some(next) = next.filter(|next| !self.links.contains_key(next)) {
+            self.links.insert(next, Link { up: false, heard_at: self.clock });
+            self.outputs.push_back(Output::Dial(next));
+        }
+    }
+
+    fn warn_of_silence(&mut self, rank: usize, silence: Duration) {
+        let recently = |at: &Duration| self.clock - *at < self.timeout;
+        if self.failure.is_some()
+            || rank == self.rank
+            || self.warned_at.get(&rank).is_some_and(recently)
+        {
+            return;
+        }
+        self.warned_at.insert(rank, self.clock);
+        self.flood(&Message::Silent { rank, silence });
+        self.outputs.push_back(Output::Warn(format!(
+            "rank {}: {} has not been heard from for {}; the group fails at {}",
+            self.rank,
+            self.roster.peer(rank),
+            Seconds(silence),
+            Seconds(self.timeout),
+        )));
+    }
+
+    fn flood(&mut self, message: &Message) {
+        let open = self.links.iter().filter(|(_, link)| link.up);
+        self.outputs.extend(open.map(|(&rank, _)| Output::Send(rank, message.clone())));
+    }
+}

@@ -1,0 +1,211 @@
+//! Who is still in the group. A thread of its own keeps track, whatever the application is doing.
+
+mod bulletin;
+mod driver;
+mod journal;
+mod machine;
+mod watch;
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use crossbeam::channel::{self, RecvTimeoutError, Sender};
+
+use crate::error::{Cause, Context, Result};
+use crate::rendezvous::{Credentials, Lane, Line, Roster, Switchboard};
+use crate::sys::{Socket, lock};
+use bulletin::{Alarm, Bulletin};
+use driver::{Command, Driver, Request};
+use journal::{Journal, Status};
+use machine::{Departure, Machine};
+
+pub(crate) use machine::first_links;
+pub(crate) use watch::{Interrupt, SLICE, Watch};
+
+/// The membership thread never blocks, so it only misses this if it is starved or stuck in a logger.
+const COMMAND_TIMEOUT: Duration = Duration::from_millis(500);
+/// How long a survey waits for ranks that do not answer, and how long its answers stay fresh.
+const SURVEY_TIME: Duration = Duration::from_millis(500);
+
+pub(crate) struct Membership {
+    pub(crate) rank: usize,
+    pub(crate) roster: Arc<Roster>,
+    pub(crate) journal: Arc<Journal>,
+    bulletin: Arc<Bulletin>,
+    /// None for a group of one, and after leaving.
+    thread: Mutex<Option<DriverThread>>,
+}
+
+struct DriverThread {
+    requests: Sender<Request>,
+    waker: mio::Waker,
+    handle: JoinHandle<()>,
+}
+
+impl Membership {
+    /// Keeps no watch on anyone until [`Self::start`].
+    pub(crate) fn new(rank: usize, roster: Roster) -> Self {
+        let bulletin = Arc::new(Bulletin::new());
+        Self {
+            rank,
+            roster: Arc::new(roster),
+            journal: Arc::default(),
+            bulletin,
+            thread: Mutex::new(None),
+        }
+    }
+
+    pub(crate) fn start(
+        &self,
+        switchboard: Switchboard,
+        credentials: Credentials,
+        dialled: Vec<(usize, Line)>,
+        timeout: Duration,
+    ) -> Result<()> {
+        let waker = switchboard.waker().context("start the membership thread")?;
+        let (rank, roster) = (self.rank, Arc::clone(&self.roster));
+        let machine = Machine::new(
+            rank,
+            Arc::clone(&roster),
+            Arc::clone(&self.journal),
+            timeout,
+            Instant::now(),
+        );
+        let bulletin = Arc::clone(&self.bulletin);
+        let mut driver = Driver {
+            rank,
+            roster,
+            machine,
+            switchboard,
+            credentials,
+            bulletin,
+            lines: HashMap::new(),
+            keep_alive: timeout,
+        };
+        dialled.into_iter().for_each(|(rank, line)| driver.open_link(line, rank));
+        let (requests, inbox) = channel::unbounded();
+        let handle = thread::Builder::new()
+            .name("allhands-member".to_owned())
+            .spawn(move || driver.run(&inbox))
+            .context("start the membership thread")?;
+        *lock(&self.thread) = Some(DriverThread { requests, waker, handle });
+        Ok(())
+    }
+
+    /// Whether collective `number` can still succeed. It costs one load.
+    #[inline]
+    pub(crate) fn allows(&self, number: u64) -> bool {
+        self.bulletin.allows(number)
+    }
+
+    pub(crate) fn failure(&self) -> Option<&Cause> {
+        self.bulletin.failure.get()
+    }
+
+    /// Why collective `number`, or a send or receive, cannot succeed.
+    pub(crate) fn obstacle(&self, number: Option<u64>) -> Option<Cause> {
+        let earliest = lock(&self.bulletin.departures).earliest;
+        match earliest.filter(|earliest| number > earliest.after) {
+            // A departure is only recorded before any failure, so it is the first cause.
+            Some(departure) => Some(self.left(departure)),
+            None => self.failure().cloned(),
+        }
+    }
+
+    /// Fails the group on every rank, and gives the first cause. When it returns the news is on its
+    /// way, so this process may exit without being blamed.
+    pub(crate) fn fail(&self, cause: Cause) -> Cause {
+        if self.failure().is_none() {
+            match &cause {
+                // Slower ranks must still finish the calls that the leaver finished.
+                Cause::Left { peer, .. } => {
+                    self.bulletin.post_failure(cause.clone());
+                    self.leave(peer.rank);
+                }
+                _ => {
+                    self.request(Command::Fail(cause.clone()))
+                        .map(|done| done.recv_timeout(COMMAND_TIMEOUT));
+                    self.bulletin.post_failure(cause.clone());
+                }
+            }
+        }
+        self.failure().cloned().unwrap_or(cause)
+    }
+
+    /// Fails the group in this rank's name.
+    pub(crate) fn abort(&self, reason: impl Into<String>) -> Cause {
+        self.fail(Cause::Aborted { peer: self.roster.peer(self.rank), reason: reason.into() })
+    }
+
+    /// Says goodbye and closes the doors. It waits for no peer.
+    pub(crate) fn leave(&self, because_of: usize) {
+        let done = self.request(Command::Leave { because_of });
+        let outcome = done.map(|done| done.recv_timeout(COMMAND_TIMEOUT));
+        let thread = lock(&self.thread).take();
+        if let (Some(thread), Some(Err(RecvTimeoutError::Disconnected))) = (thread, outcome) {
+            let _ = thread.handle.join();
+        }
+    }
+
+    /// After leaving: ends any call that slipped in, and lets go of what others have left here.
+    pub(crate) fn release(&self) {
+        self.abort("it destroyed the group");
+        lock(&self.bulletin.alarms).clear();
+        lock(&self.bulletin.mailbox).clear();
+    }
+
+    /// `alarm` is called when the group fails or a rank leaves.
+    pub(crate) fn on_change(&self, alarm: Alarm) {
+        lock(&self.bulletin.alarms).push(alarm);
+    }
+
+    pub(crate) fn has_departed(&self, rank: usize) -> bool {
+        self.departure(rank).is_some()
+    }
+
+    /// Starts to open a data connection, which both ends then get from [`Self::collect`].
+    pub(crate) fn connect(&self, peer: usize, lane: Lane) {
+        self.request(Command::Connect(peer, lane));
+    }
+
+    pub(crate) fn collect(&self, peer: usize, lane: Lane) -> Option<Result<Socket, String>> {
+        lock(&self.bulletin.mailbox).remove(&(peer, lane))
+    }
+
+    fn departure(&self, rank: usize) -> Option<Departure> {
+        lock(&self.bulletin.departures).by_rank.get(&rank).copied()
+    }
+
+    fn left(&self, departure: Departure) -> Cause {
+        let first = self.departure(departure.because_of).unwrap_or(departure);
+        Cause::Left { peer: self.roster.peer(first.rank), after: first.after }
+    }
+
+    /// Where every rank that answers is. Ranks that stall together share one survey.
+    fn survey(&self) -> BTreeMap<usize, Status> {
+        let survey = lock(&self.bulletin.survey);
+        let fresh = survey.started.is_some_and(|started| started.elapsed() < SURVEY_TIME / 10);
+        let number = survey.number + u64::from(!fresh);
+        if self.request(Command::Survey(number)).is_none() {
+            return BTreeMap::from([(self.rank, self.journal.status())]);
+        }
+        let expected = self.roster.size() - lock(&self.bulletin.departures).by_rank.len();
+        let (survey, _) = (self.bulletin.survey_changed)
+            .wait_timeout_while(survey, SURVEY_TIME, |survey| {
+                survey.number < number || survey.statuses.len() < expected
+            })
+            .unwrap_or_else(PoisonError::into_inner);
+        survey.statuses.clone()
+    }
+
+    /// The channel disconnects once the command has been carried out.
+    fn request(&self, command: Command) -> Option<channel::Receiver<()>> {
+        let thread = lock(&self.thread);
+        let DriverThread { requests, waker, .. } = thread.as_ref()?;
+        let (done, receiver) = channel::bounded(0);
+        requests.send((command, done)).ok()?;
+        waker.wake().ok().map(|()| receiver)
+    }
+}
