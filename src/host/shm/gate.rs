@@ -16,11 +16,12 @@ pub(super) const INLINE: usize = 40;
 pub(super) const POSTS_PER_RANK: usize = 2;
 
 /// One cache line, aligned so that the adjacent-line prefetcher drags no other along.
+#[derive(Default)]
 #[repr(C, align(128))]
 pub(super) struct Post {
     step: AtomicU64,
     call: [AtomicU64; 2],
-    pub(super) inline: UnsafeCell<[u8; INLINE]>,
+    pub(super) inline: UnsafeCell<[u64; INLINE / 8]>,
 }
 
 /// What a rank does between two looks at a post that is not there yet.

@@ -2,7 +2,10 @@
 
 mod bell;
 mod board;
+mod cursors;
 mod gate;
+#[cfg(test)]
+mod model;
 mod pipe;
 mod segment;
 mod sync;

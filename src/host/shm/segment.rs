@@ -4,8 +4,9 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::bell::Bell;
+use super::cursors::Cursors;
 use super::gate::{POSTS_PER_RANK, Post};
-use super::pipe::{Channel, Cursors};
+use super::pipe::Channel;
 use crate::sys::SharedMemory;
 
 const PAGE: usize = 4096;

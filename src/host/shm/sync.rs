@@ -2,9 +2,6 @@
 
 use std::time::Duration;
 
-#[cfg(all(loom, test))]
-pub(super) use loom::sync::atomic::{AtomicU32, AtomicU64, fence};
-#[cfg(not(all(loom, test)))]
 pub(super) use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
 use rustix::thread::futex;
