@@ -2,6 +2,8 @@
 
 use std::mem::MaybeUninit;
 
+use bytemuck::Pod;
+
 use super::format::{Format, Number, map};
 use super::isa::{Isa, dispatch};
 use crate::call::MAX_RANKS;
@@ -46,6 +48,33 @@ impl Parts<'_> {
         kernel(&parts);
     }
 
+    #[inline(always)]
+    pub(super) fn count(&self) -> usize {
+        self.count
+    }
+
+    /// How many values of type `T` the output and each part hold.
+    #[inline(always)]
+    pub(super) fn len<T>(&self) -> usize {
+        self.bytes / size_of::<T>()
+    }
+
+    /// Value `at` of part `index`.
+    #[inline(always)]
+    pub(super) fn get<T: Pod>(&self, index: usize, at: usize) -> T {
+        assert!(at < self.len::<T>());
+        // SAFETY: the value lies within the part, and any bits are a valid `T`.
+        unsafe { self.start(index).cast::<T>().add(at).read_unaligned() }
+    }
+
+    /// Sets value `at` of the output.
+    #[inline(always)]
+    pub(super) fn set<T: Pod>(&self, at: usize, value: T) {
+        assert!(at < self.len::<T>());
+        // SAFETY: the value lies within the output, which is borrowed exclusively by `with`.
+        unsafe { self.out.cast::<T>().add(at).write_unaligned(value) }
+    }
+
     /// Where part `index`, which is below `count`, starts. It has `bytes` bytes.
     #[inline(always)]
     fn start(&self, index: usize) -> *const u8 {
@@ -84,7 +113,7 @@ ops! { Sum: add; Product: multiply; Min: least; Max: greatest; Avg: add, true; }
 /// Reduces `N` elements at a time, and singly those that are left over.
 pub(super) fn fold<F: Format, O: Op, const N: usize>(parts: &Parts<'_>) {
     dispatch!(isa => {
-        let len = parts.bytes / size_of::<F::Stored>();
+        let len = parts.len::<F::Stored>();
         let mut at = 0;
         while at < len {
             at = if parts.count == 2 {
@@ -112,7 +141,7 @@ fn fold_vectors<F: Format, O: Op, const N: usize>(
     count: usize,
     start: impl Fn(usize) -> *const u8,
 ) -> usize {
-    let (out, len) = (parts.out.cast::<F::Stored>(), parts.bytes / size_of::<F::Stored>());
+    let (out, len) = (parts.out.cast::<F::Stored>(), parts.len::<F::Stored>());
     while len - at >= N {
         // SAFETY: every part has `len` elements.
         let mut total = unsafe { read::<F, N>(isa, start(0), at) };
@@ -138,7 +167,6 @@ fn fold_vectors<F: Format, O: Op, const N: usize>(
 
 #[inline(always)]
 fn fold_one<F: Format, O: Op>(isa: impl Isa, parts: &Parts<'_>, at: usize) {
-    assert!(at < parts.bytes / size_of::<F::Stored>());
     let mut total = total_of::<F, O>(isa, parts, at, 1);
     if O::IS_MEAN {
         total = match total.is_finite() {
@@ -149,9 +177,7 @@ fn fold_one<F: Format, O: Op>(isa: impl Isa, parts: &Parts<'_>, at: usize) {
             }
         };
     }
-    let [stored] = F::store(isa, [total]);
-    // SAFETY: `at` is within the output, which is borrowed exclusively while `parts` lives.
-    unsafe { parts.out.cast::<F::Stored>().add(at).write_unaligned(stored) };
+    parts.set(at, F::store(isa, [total]));
 }
 
 /// Combines element `at` of every part, each divided by `divisor`.
@@ -162,12 +188,9 @@ fn total_of<F: Format, O: Op>(
     at: usize,
     divisor: usize,
 ) -> F::Value {
-    assert!(at < parts.bytes / size_of::<F::Stored>());
-    // SAFETY: `at` is within every part.
-    let mut total = unsafe { read::<F, 1>(isa, parts.start(0), at) }[0].divide(divisor);
+    let mut total = F::load::<1>(isa, parts.get(0, at))[0].divide(divisor);
     for index in 1..parts.count {
-        // SAFETY: as above.
-        let [next] = unsafe { read::<F, 1>(isa, parts.start(index), at) };
+        let [next] = F::load(isa, parts.get(index, at));
         total = O::combine(total, next.divide(divisor));
     }
     total

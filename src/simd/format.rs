@@ -96,9 +96,10 @@ impl Format for Bf16 {
 
     #[inline(always)]
     fn store<const N: usize>(_: impl Isa, values: [f32; N]) -> [u16; N] {
-        // Rounding could carry a NaN's payload into its sign, leaving zero.
         map(values, |value| {
-            (round_to_bf16(if value.is_nan() { f32::NAN } else { value }) >> 16) as u16
+            // Rounding could carry a NaN's payload into its sign, leaving zero.
+            let bits = if value.is_nan() { f32::NAN } else { value }.to_bits();
+            (bits.wrapping_add(0x7fff + (bits >> 16 & 1)) >> 16) as u16
         })
     }
 }
@@ -131,20 +132,20 @@ impl Format for Bf16Pairs {
         if N == 1 {
             return Bf16::store(isa, values);
         }
-        let mut stored = [0; N];
+        let (mut kept, mut dropped) = ([0u16; N], [0u16; N]);
         for pair in 0..N / 2 {
-            let (low, high) = (round_to_bf16(values[pair]), round_to_bf16(values[N / 2 + pair]));
-            stored.as_chunks_mut::<2>().0[pair] = bytemuck::cast(low >> 16 | high & 0xffff_0000);
+            let (low, high) = (values[pair].to_bits(), values[N / 2 + pair].to_bits());
+            kept.as_chunks_mut::<2>().0[pair] = bytemuck::cast(low >> 16 | high & 0xffff_0000);
+            dropped.as_chunks_mut::<2>().0[pair] = bytemuck::cast(low & 0xffff | high << 16);
+        }
+        let mut stored = [0; N];
+        for lane in 0..N {
+            // Up from half way if what is kept is odd, and only past half way if it is even.
+            let carry = dropped[lane].saturating_sub(!kept[lane] & 1) >> 15;
+            stored[lane] = kept[lane].wrapping_add(carry);
         }
         stored
     }
-}
-
-/// Rounds to nearest, ties to even, into the high half.
-#[inline(always)]
-fn round_to_bf16(value: f32) -> u32 {
-    let bits = value.to_bits();
-    bits.wrapping_add(0x7fff + (bits >> 16 & 1))
 }
 
 /// Arithmetic under the numeric contract. Every operation gives the same bits either way round.

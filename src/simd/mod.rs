@@ -1,5 +1,6 @@
 //! Vector loops: each written once, and dispatched at run time to the best instruction set.
 
+mod blocks;
 mod copy;
 mod fold;
 mod format;
@@ -9,6 +10,6 @@ mod reducer;
 mod tests;
 mod widening;
 
+pub(crate) use blocks::{BLOCK, Codec};
 pub(crate) use copy::copy;
 pub(crate) use reducer::Reducer;
-pub(crate) use widening::Widening;
