@@ -1,5 +1,6 @@
 //! Collective communication for trainers.
 
+mod bucket;
 mod call;
 mod deadline;
 mod element;
@@ -10,7 +11,9 @@ mod membership;
 mod rendezvous;
 mod simd;
 mod sys;
+pub mod train;
 
+pub use bucket::{AnyGroup, Backward, GradSync, Gradient, HostMemory, Memory, Step, Wire};
 pub use call::CallId;
 pub use element::{DType, Element, Plain, ReduceOp};
 pub use error::{Cause, CudaError, Error, Peer, Refusal, Result};
