@@ -2,16 +2,20 @@
 
 mod bucket;
 mod call;
+#[cfg(feature = "cli")]
+pub mod cli;
 mod deadline;
 mod element;
 mod error;
 mod group;
 mod host;
+pub mod launch;
 mod membership;
 mod rendezvous;
 mod simd;
 mod sys;
 pub mod train;
+pub mod testing;
 
 pub use bucket::{AnyGroup, Backward, GradSync, Gradient, HostMemory, Memory, Step, Wire};
 pub use call::CallId;
@@ -19,4 +23,5 @@ pub use element::{DType, Element, Plain, ReduceOp};
 pub use error::{Cause, CudaError, Error, Peer, Refusal, Result};
 pub use group::{AbortHandle, Builder, Group, GroupHandle, Pending, Transfer};
 pub use half::{bf16, f16};
+pub use launch::threads::spawn;
 pub use rendezvous::Store;

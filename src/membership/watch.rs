@@ -8,6 +8,7 @@ use super::Membership;
 use super::journal::{self, Status};
 use crate::call::CallId;
 use crate::error::{Cause, Error, Ranks, Result, Seconds, warn};
+use crate::rendezvous::launchers::excuse_this_rank;
 
 /// The longest that a call sleeps before it asks its [`Watch`] again.
 pub(crate) const SLICE: Duration = Duration::from_millis(20);
@@ -118,6 +119,9 @@ impl<'a> Watch<'a> {
     }
 
     fn error(&self, cause: Cause) -> Error {
+        if cause.ranks().first().is_some_and(|&rank| rank != self.membership.rank) {
+            excuse_this_rank();
+        }
         Error::Failed { call: self.call, cause }
     }
 

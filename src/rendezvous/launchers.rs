@@ -1,6 +1,9 @@
 //! What each launcher tells the processes that it starts.
 
 use std::fs;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::time::Duration;
 
 use super::variables::Variables;
 use crate::error::{Error, Result};
@@ -12,6 +15,20 @@ pub(crate) mod run {
     /// Random, and set only when the whole job is on one host.
     pub(crate) const ID: &str = "ALLHANDS_RUN_ID";
     pub(crate) const SECRET: &str = "ALLHANDS_RUN_SECRET";
+    /// The abstract address at which the launcher takes excuses.
+    pub(crate) const SOCKET: &str = "ALLHANDS_RUN_SOCKET";
+}
+
+/// Tells `allhands run`, if it started this process, that a call has failed because of another
+/// rank. It then reports that rank's exit as the first failure, even if this process exits sooner.
+pub(crate) fn excuse_this_rank() {
+    let variables = Variables::of_process();
+    if let (Some(name), Some(rank)) = (variables.text(run::SOCKET), variables.text(run::RANK)) {
+        let _ = UnixDatagram::unbound().and_then(|socket| {
+            socket.set_write_timeout(Some(Duration::from_millis(10)))?;
+            socket.send_to_addr(rank.as_bytes(), &SocketAddr::from_abstract_name(name)?)
+        });
+    }
 }
 
 /// A source of rank and size.

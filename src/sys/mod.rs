@@ -4,6 +4,7 @@ mod bytes;
 mod fork;
 mod memory;
 mod socket;
+pub(crate) mod spawn;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;

@@ -91,7 +91,8 @@ impl<T: Sample> Skewed<T> {
 #[track_caller]
 fn assert_same<T: Sample>(what: &str, found: &[T], expected: &[T]) {
     assert_eq!(found.len(), expected.len(), "{what}");
-    if let Some(index) = found.iter().zip(expected).position(|(found, expected)| found != expected) {
+    if let Some(index) = found.iter().zip(expected).position(|(found, expected)| found != expected)
+    {
         let (len, found, expected) = (found.len(), found[index], expected[index]);
         panic!("{what} of {} x {len}: element {index} is {found:?}, not {expected:?}", T::DTYPE);
     }
@@ -115,7 +116,11 @@ pub fn check_reductions<T: Sample>(group: &Group, op: ReduceOp, len: usize) {
 
     let (mut data, mut untouched, root) = (input(len), input(len), len % size);
     group.reduce(data.get(), op, root).unwrap();
-    assert_same(&format!("reduce {op}"), data.get(), if rank == root { &expected[..len] } else { untouched.get() });
+    assert_same(
+        &format!("reduce {op}"),
+        data.get(),
+        if rank == root { &expected[..len] } else { untouched.get() },
+    );
 
     let mut output = input(block);
     group.reduce_scatter(input(block * size).get(), output.get(), op).unwrap();
@@ -138,7 +143,8 @@ pub fn check_every_reduction(group: &Group, len: usize) {
             DType::U64 => check_reductions::<u64>,
             DType::Bool => check_reductions::<bool>,
         };
-        let ops = ReduceOp::ALL.into_iter().filter(|&op| (dtype, op) != (DType::Bool, ReduceOp::Avg));
+        let ops =
+            ReduceOp::ALL.into_iter().filter(|&op| (dtype, op) != (DType::Bool, ReduceOp::Avg));
         ops.for_each(|op| check(group, op, len));
     }
 }
@@ -147,7 +153,9 @@ pub fn check_every_reduction(group: &Group, len: usize) {
 pub fn check_moves<T: Sample>(group: &Group, len: usize) {
     let (rank, size) = (group.rank(), group.size());
     let root = len % size;
-    let part = |from: usize, to: usize, len| (0..len).map(move |index| T::sample(from * size + to, index, ReduceOp::Sum));
+    let part = |from: usize, to: usize, len| {
+        (0..len).map(move |index| T::sample(from * size + to, index, ReduceOp::Sum))
+    };
     let junk = |len| Skewed::new(rank, part(size, size, len));
     let join = |parts: &dyn Fn(usize) -> Vec<T>| (0..size).flat_map(parts).collect::<Vec<T>>();
     let mine: Vec<T> = part(rank, 0, len).collect();
@@ -178,13 +186,22 @@ pub fn check_moves<T: Sample>(group: &Group, len: usize) {
     let counts = |count: &dyn Fn(usize) -> usize| (0..size).map(count).collect::<Vec<_>>();
     let expected = join(&|from| part(from, 0, count(from, 0)).collect());
     let mut output = junk(expected.len());
-    group.all_gather_uneven(&mine[..count(rank, 0)], output.get(), &counts(&|from| count(from, 0))).unwrap();
+    group
+        .all_gather_uneven(&mine[..count(rank, 0)], output.get(), &counts(&|from| count(from, 0)))
+        .unwrap();
     assert_same("all_gather_uneven", output.get(), &expected);
 
     let input = join(&|to| part(rank, to, count(rank, to)).collect());
     let expected = join(&|from| part(from, rank, count(from, rank)).collect());
     let mut output = junk(expected.len());
-    group.all_to_all_uneven(&input, &counts(&|to| count(rank, to)), output.get(), &counts(&|from| count(from, rank))).unwrap();
+    group
+        .all_to_all_uneven(
+            &input,
+            &counts(&|to| count(rank, to)),
+            output.get(),
+            &counts(&|from| count(from, rank)),
+        )
+        .unwrap();
     assert_same("all_to_all_uneven", output.get(), &expected);
 
     let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
