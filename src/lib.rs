@@ -14,8 +14,8 @@ mod membership;
 mod rendezvous;
 mod simd;
 mod sys;
-pub mod train;
 pub mod testing;
+pub mod train;
 
 pub use bucket::{AnyGroup, Backward, GradSync, Gradient, HostMemory, Memory, Step, Wire};
 pub use call::CallId;

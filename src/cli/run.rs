@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use super::accelerate::{Config, Devices};
 use super::{gpus, note};
+use crate::call::MAX_RANKS;
 use crate::error::{Error, Result};
 use crate::launch::Launch;
-use crate::rendezvous::environment::MAX_SIZE;
 use crate::rendezvous::variables::{Variables, parse_host, parse_seconds};
 
 /// torchrun's default, for jobs of several hosts.
@@ -108,8 +108,8 @@ fn ranks_per_node(arguments: &Arguments, config: &Config) -> Result<Vec<usize>> 
     let counts = &arguments.nproc_per_node;
     let listed = Some(counts.len()).filter(|&length| length > 1);
     let nodes = arguments.nnodes.or(listed).or(config.num_machines).unwrap_or(1);
-    if !(1..=MAX_SIZE).contains(&nodes) {
-        return wrong(format!("a job has 1 to {MAX_SIZE} nodes, not {nodes}"));
+    if !(1..=MAX_RANKS).contains(&nodes) {
+        return wrong(format!("a job has 1 to {MAX_RANKS} nodes, not {nodes}"));
     }
     let each = match (&counts[..], config.num_processes) {
         ([each], _) => *each,

@@ -8,8 +8,8 @@ use std::{env, io, thread};
 
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
+use crate::call::MAX_RANKS;
 use crate::error::{Context, Error, Result};
-use crate::rendezvous::environment::MAX_SIZE;
 use crate::rendezvous::launchers::run;
 use crate::rendezvous::variables::Variables;
 
@@ -70,8 +70,8 @@ impl Layout {
             format!("node rank {node} is out of range: the job has {nodes} node(s), counted from 0")
         } else if self.ranks.contains(&0) {
             "each host needs at least 1 rank".to_owned()
-        } else if size > MAX_SIZE {
-            format!("a job has at most {MAX_SIZE} ranks, not {size}")
+        } else if size > MAX_RANKS {
+            format!("a job has at most {MAX_RANKS} ranks, not {size}")
         } else {
             return Ok(size);
         }))

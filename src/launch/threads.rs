@@ -6,9 +6,9 @@ use std::sync::{Arc, OnceLock};
 use std::thread;
 
 use super::layout::random_name;
+use crate::call::MAX_RANKS;
 use crate::error::{Context, Error, Result};
 use crate::group::{Builder, Group};
-use crate::rendezvous::environment::MAX_SIZE;
 
 /// Runs `body` on `size` ranks, each a thread, and gives their results in rank order.
 ///
@@ -74,8 +74,8 @@ where
 
 /// A builder for each rank of a new job inside this process, which no launcher's variables affect.
 pub(crate) fn builders(size: usize) -> Result<Vec<Builder>> {
-    if !(1..=MAX_SIZE).contains(&size) {
-        return Err(Error::Config(format!("a group has 1 to {MAX_SIZE} ranks, not {size}")));
+    if !(1..=MAX_RANKS).contains(&size) {
+        return Err(Error::Config(format!("a group has 1 to {MAX_RANKS} ranks, not {size}")));
     }
     let (job, secret) = (random_name()?, random_name()?);
     let builder =

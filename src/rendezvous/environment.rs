@@ -10,10 +10,8 @@ use std::time::Duration;
 use super::launchers::Launcher;
 use super::store::Store;
 use super::variables::Variables;
+use crate::call::MAX_RANKS;
 use crate::error::{Error, Result, Seconds};
-
-/// The most ranks that a group can have.
-pub(crate) const MAX_SIZE: usize = 65_536;
 
 const RENDEZVOUS_TIMEOUT: Duration = Duration::from_secs(300);
 const TIMEOUT: Duration = Duration::from_secs(30 * 60);
@@ -207,9 +205,9 @@ impl<'a> Resolver<'a> {
         self.note("launcher", name, "");
         self.note("rank", rank, rank_source);
         self.note("size", size, size_source);
-        if !(1..=MAX_SIZE).contains(&size) {
+        if !(1..=MAX_RANKS).contains(&size) {
             return Err(Error::Config(format!(
-                "the size is {size} (from {size_source}), but a group has 1 to {MAX_SIZE} ranks"
+                "the size is {size} (from {size_source}), but a group has 1 to {MAX_RANKS} ranks"
             )));
         }
         if rank >= size {
