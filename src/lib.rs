@@ -21,7 +21,7 @@ pub use bucket::{AnyGroup, Backward, GradSync, Gradient, HostMemory, Memory, Ste
 pub use call::CallId;
 pub use element::{DType, Element, Plain, ReduceOp};
 pub use error::{Cause, CudaError, Error, Peer, Refusal, Result};
-pub use group::{AbortHandle, Builder, Group, GroupHandle, Pending, Transfer};
+pub use group::{AbortHandle, Builder, Group, GroupHandle, Pending, Section, Transfer};
 pub use half::{bf16, f16};
 pub use launch::threads::spawn;
 pub use rendezvous::Store;

@@ -167,17 +167,15 @@ impl Group {
     /// Runs `work` as a section of this rank's own. Until it ends, no rank's call times out waiting,
     /// and a collective on this rank is [`Error::Busy`] rather than a deadlock.
     pub fn alone<R>(&self, work: impl FnOnce() -> R) -> Result<R> {
-        struct Section<'a>(&'a Membership, bool);
-        impl Drop for Section<'_> {
-            fn drop(&mut self) {
-                self.0.journal.set_in_section(self.1);
-            }
-        }
+        self.enter_alone().map(|_section| work())
+    }
+
+    /// [`alone`](Self::alone) for work that is not a closure: it lasts until the result is dropped.
+    pub fn enter_alone(&self) -> Result<Section> {
         self.check_usable()?;
         self.finish_started(&mut self.watch(CallId::unnumbered("section")))?;
-        let membership = &self.shared.membership;
-        let _section = Section(membership, membership.journal.set_in_section(true));
-        Ok(work())
+        let is_nested = self.shared.membership.journal.set_in_section(true);
+        Ok(Section { group: self.handle(), is_nested })
     }
 
     /// Gives the error for a collective whose arguments are wrong, for layers that check their own.
@@ -309,6 +307,20 @@ impl Deref for GroupHandle {
 impl Clone for GroupHandle {
     fn clone(&self) -> Self {
         self.handle()
+    }
+}
+
+/// A section of one rank's own, from [`Group::enter_alone`].
+#[derive(Debug)]
+#[must_use = "the section ends when this is dropped"]
+pub struct Section {
+    group: GroupHandle,
+    is_nested: bool,
+}
+
+impl Drop for Section {
+    fn drop(&mut self) {
+        self.group.shared.membership.journal.set_in_section(self.is_nested);
     }
 }
 
