@@ -1,6 +1,14 @@
 //! The integration tests, as one program so that they link once.
 
+#[cfg(feature = "cli")]
+mod command;
+#[cfg(feature = "cli")]
+mod doctor;
 mod harness;
+#[cfg(feature = "cli")]
+mod launchers;
 #[allow(dead_code)]
 mod reference;
+#[cfg(feature = "cli")]
+mod run;
 mod threads;
