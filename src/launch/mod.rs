@@ -22,6 +22,7 @@ mod supervisor;
 pub(crate) mod threads;
 
 use std::env;
+use std::ffi::{OsStr, OsString};
 use std::io::{self, IsTerminal};
 use std::process::{Command, ExitCode, Stdio};
 use std::time::Duration;
@@ -43,13 +44,19 @@ pub fn rerun(ranks: usize) -> Result<Option<ExitCode>> {
         return Ok(None);
     }
     let program = env::current_exe().context("find this program")?;
+    let arguments: Vec<_> = env::args_os().skip(1).collect();
+    Ok(Some(rerun_as(ranks, program.as_os_str(), &arguments)?.into()))
+}
+
+/// [`rerun`], for a program that is started by another, as `python -m allhands` is.
+pub(crate) fn rerun_as(ranks: usize, program: &OsStr, arguments: &[OsString]) -> Result<u8> {
     let launch = Launch { share_terminal: io::stderr().is_terminal(), ..Launch::new(ranks) };
     let outcome = launch.run(|_| {
-        let mut command = Command::new(&program);
-        command.args(env::args_os().skip(1));
+        let mut command = Command::new(program);
+        command.args(arguments);
         command
     })?;
-    Ok(Some(outcome.report().into()))
+    Ok(outcome.report())
 }
 
 /// Whether a launcher has given this process a rank.

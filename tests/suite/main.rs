@@ -1,6 +1,8 @@
 //! The integration tests, as one program so that they link once.
 
 #[cfg(feature = "cli")]
+mod bench;
+#[cfg(feature = "cli")]
 mod command;
 #[cfg(feature = "cli")]
 mod doctor;
