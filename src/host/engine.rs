@@ -322,7 +322,7 @@ impl Engine {
 
     fn segment_size(&self, reducer: Reducer) -> usize {
         let size = match (&self.board, self.mesh.nodes.count()) {
-            (Some(board), 1) => within_node::step_size(board),
+            (Some(board), 1) => board.capacity(),
             (None, 1) => SMALL,
             (_, 2) => RING_PIECE,
             (_, count) => (count * RING_PIECE).min(LONGEST_SEGMENT),

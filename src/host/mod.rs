@@ -9,6 +9,7 @@ mod mesh;
 mod nodes;
 mod shm;
 mod within_node;
+mod within_pair;
 
 use std::ops::Range;
 

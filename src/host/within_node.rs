@@ -2,22 +2,22 @@
 
 use std::ops::Range;
 
-use super::Op;
 use super::chunks::{chunks, share, whole_units, within};
-use super::shm::Board;
+use super::shm::{Board, LONGEST_BROADCAST_STEP};
+use super::{Op, within_pair};
 use crate::error::Result;
 use crate::simd::{self, Reducer};
 
-/// A pair's chunk is still in the first-level or second-level cache when its slot is written again.
-const PAIR_CHUNK: usize = 64 << 10;
-/// Reading this much more than a split all-reduce would is cheaper than that one's second step.
-const SPARE_READS: usize = 16 << 10;
+/// A shorter step of a pipeline costs more than the overlap gains.
+const SHORTEST_STEP: usize = 8 << 10;
+/// Reading this much from the others is cheaper than the second step that dividing the work takes.
+const WHOLE_READS: usize = 16 << 10;
 const CACHE_LINE: usize = 64;
 
 /// The bytes that a rank writes in one step.
 #[inline]
 pub(super) fn step_size(board: &Board) -> usize {
-    if board.size() == 2 { PAIR_CHUNK } else { board.capacity() }
+    if board.size() == 2 { within_pair::STEP } else { board.capacity() }
 }
 
 #[inline]
@@ -27,8 +27,10 @@ pub(super) fn all_reduce(
     reducer: Reducer,
     data: &mut [u8],
 ) -> Result<()> {
-    if data.len().saturating_mul(board.size() - 2) <= SPARE_READS {
+    if data.len().saturating_mul(board.size() - 1) <= WHOLE_READS {
         reduce_whole(board, op, reducer, data, true)
+    } else if board.size() == 2 {
+        within_pair::all_reduce(board, op, reducer, data)
     } else {
         all_reduce_split(board, op, reducer, data)
     }
@@ -128,15 +130,21 @@ pub(super) fn all_gather(
 ) -> Result<()> {
     let (me, size) = (board.rank(), board.size());
     let longest = (0..size).map(|rank| block(rank).len()).max().unwrap_or(0);
+    if size == 2
+        && longest > within_pair::STEP
+        && let Ok([mine, theirs]) = output.get_disjoint_mut([block(me), block(1 - me)])
+    {
+        return within_pair::all_gather(board, op, input, mine, theirs);
+    }
     for chunk in chunks(longest, step_size(board)) {
         let mine = &input[within(0..input.len(), &chunk)];
-        simd::copy(board.outbox(mine.len()), mine);
+        let outbox = &mut board.outbox(chunk.len())[..mine.len()];
+        simd::copy_twice(outbox, &mut output[within(block(me), &chunk)], mine);
         board.meet(op)?;
         for rank in (me + 1..size).chain(0..me) {
             let piece = &mut output[within(block(rank), &chunk)];
-            simd::copy(piece, board.inbox(rank, piece.len()));
+            simd::copy(piece, &board.inbox(rank, chunk.len())[..piece.len()]);
         }
-        simd::copy(&mut output[within(block(me), &chunk)], mine);
     }
     Ok(())
 }
@@ -148,18 +156,14 @@ pub(super) fn broadcast(
     data: &mut [u8],
     root: usize,
 ) -> Result<()> {
-    let is_root = board.rank() == root;
-    for chunk in chunks(data.len(), step_size(board)) {
-        let chunk = &mut data[chunk];
-        if is_root {
-            simd::copy(board.outbox(chunk.len()), chunk);
-        }
-        board.meet(op)?;
-        if !is_root {
-            simd::copy(chunk, board.inbox(root, chunk.len()));
-        }
-    }
-    Ok(())
+    // Several steps let the root write one part while the others read the last.
+    let longest = if board.size() == 2 { within_pair::STEP } else { LONGEST_BROADCAST_STEP };
+    let step = if board.size() == 2 {
+        (data.len() / 4).next_multiple_of(SHORTEST_STEP).clamp(SHORTEST_STEP, longest)
+    } else {
+        longest
+    };
+    chunks(data.len(), step).try_for_each(|chunk| board.broadcast(op, &mut data[chunk], root))
 }
 
 /// An outbox divided into equal cells.

@@ -1,6 +1,7 @@
 //! The one reduction loop: it combines every part in registers, and stores each result once.
 
 use std::mem::MaybeUninit;
+use std::ptr::NonNull;
 
 use bytemuck::Pod;
 
@@ -17,6 +18,8 @@ pub(super) const HEADROOM: usize = MAX_RANKS;
 /// The output and inputs of one reduction. Raw pointers, because an input may be the output.
 pub(super) struct Parts<'a> {
     out: *mut u8,
+    /// A second place for the same output.
+    mirror: Option<NonNull<u8>>,
     bytes: usize,
     count: usize,
     lookup: &'a dyn Fn(usize) -> *const u8,
@@ -40,8 +43,34 @@ impl Parts<'_> {
             true => out.cast_const(),
             false => part(index)[..bytes].as_ptr(),
         };
+        Parts::run(out, None, bytes, count, &lookup, kernel);
+    }
+
+    /// Runs `kernel` on the arguments of [`Reducer::reduce_pair`](super::Reducer::reduce_pair).
+    pub(super) fn with_pair(first: &mut [u8], second: &mut [u8], kernel: fn(&Parts<'_>)) {
+        assert_eq!(first.len(), second.len());
+        let (bytes, pair) = (first.len(), [first.as_mut_ptr(), second.as_mut_ptr()]);
+        Parts::run(
+            pair[0],
+            NonNull::new(pair[1]),
+            bytes,
+            2,
+            &|index| pair[index].cast_const(),
+            kernel,
+        );
+    }
+
+    #[inline(always)]
+    fn run(
+        out: *mut u8,
+        mirror: Option<NonNull<u8>>,
+        bytes: usize,
+        count: usize,
+        lookup: &dyn Fn(usize) -> *const u8,
+        kernel: fn(&Parts<'_>),
+    ) {
         let remembered = [const { MaybeUninit::uninit() }; REMEMBERED];
-        let mut parts = Parts { out, bytes, count, lookup: &lookup, remembered };
+        let mut parts = Parts { out, mirror, bytes, count, lookup, remembered };
         for index in 0..count.min(REMEMBERED) {
             parts.remembered[index].write(lookup(index));
         }
@@ -71,8 +100,22 @@ impl Parts<'_> {
     #[inline(always)]
     pub(super) fn set<T: Pod>(&self, at: usize, value: T) {
         assert!(at < self.len::<T>());
-        // SAFETY: the value lies within the output, which is borrowed exclusively by `with`.
-        unsafe { self.out.cast::<T>().add(at).write_unaligned(value) }
+        // SAFETY: the value lies within the output.
+        unsafe { self.write(at * size_of::<T>(), value) }
+    }
+
+    /// # Safety
+    ///
+    /// A `T` at `offset` bytes must lie within the output.
+    #[inline(always)]
+    unsafe fn write<T: Copy>(&self, offset: usize, value: T) {
+        // SAFETY: both places have `bytes` bytes, and are borrowed exclusively while `self` lives.
+        unsafe {
+            self.out.add(offset).cast::<T>().write_unaligned(value);
+            if let Some(mirror) = self.mirror {
+                mirror.add(offset).cast::<T>().write_unaligned(value);
+            }
+        }
     }
 
     /// Where part `index`, which is below `count`, starts. It has `bytes` bytes.
@@ -141,7 +184,7 @@ fn fold_vectors<F: Format, O: Op, const N: usize>(
     count: usize,
     start: impl Fn(usize) -> *const u8,
 ) -> usize {
-    let (out, len) = (parts.out.cast::<F::Stored>(), parts.len::<F::Stored>());
+    let len = parts.len::<F::Stored>();
     while len - at >= N {
         // SAFETY: every part has `len` elements.
         let mut total = unsafe { read::<F, N>(isa, start(0), at) };
@@ -158,8 +201,8 @@ fn fold_vectors<F: Format, O: Op, const N: usize>(
             }
             total = map(total, |sum| sum.divide(count));
         }
-        // SAFETY: the output has `len` elements, and is borrowed exclusively while `parts` lives.
-        unsafe { out.add(at).cast::<[F::Stored; N]>().write_unaligned(F::store(isa, total)) };
+        // SAFETY: the output has `len` elements.
+        unsafe { parts.write(at * size_of::<F::Stored>(), F::store(isa, total)) };
         at += N;
     }
     at

@@ -68,6 +68,11 @@ impl Reducer {
         Parts::with(out, own, count, part, self.kernel);
     }
 
+    /// Sets both to `first op second`, in one pass.
+    pub(crate) fn reduce_pair(self, first: &mut [u8], second: &mut [u8]) {
+        Parts::with_pair(first, second, self.kernel);
+    }
+
     /// The wider form that partial results need, if any, when `ranks` values meet in several hops.
     pub(crate) fn widening(self, ranks: usize) -> Option<Widening> {
         self.elements.and_then(|(dtype, op)| Widening::new(dtype, op, ranks))

@@ -46,6 +46,13 @@ impl SharedMemory {
         Ok(memory)
     }
 
+    /// Maps these pages now. Where the kernel cannot, they are mapped when they are first touched.
+    pub(crate) fn populate(&self, offset: usize, len: usize) {
+        // SAFETY: the range is within the mapping, and this advice changes no byte of it.
+        let _ =
+            unsafe { mm::madvise(self.at(offset, len).cast(), len, Advice::LinuxPopulateWrite) };
+    }
+
     /// The address of `len` bytes at `offset`.
     #[inline]
     pub(crate) fn at(&self, offset: usize, len: usize) -> *mut u8 {

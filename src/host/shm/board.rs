@@ -3,11 +3,16 @@
 use std::sync::Arc;
 
 use super::gate::{Gate, INLINE, Waiter};
-use super::segment::Segment;
+use super::segment::{BROADCAST_RING, Segment};
+use super::stores::Stores;
 use crate::error::{Cause, Error, Result};
 use crate::host::Op;
 use crate::host::backoff::Backoff;
 use crate::membership::Watch;
+use crate::simd;
+
+/// Short enough that a step's part of the ring never overlaps the last step's.
+pub(crate) const LONGEST_BROADCAST_STEP: usize = BROADCAST_RING / 4;
 
 /// One rank's place at the board. Ranks are numbered within the node.
 pub(crate) struct Board {
@@ -17,13 +22,29 @@ pub(crate) struct Board {
     members: Vec<usize>,
     /// The last step passed.
     step: u64,
+    /// How many of the steps passed have used the slots, and whether the next one does.
+    turn: u64,
+    uses_slots: bool,
+    /// Where the last broadcast step ended in the ring. None before the first.
+    ring_end: Option<usize>,
+    stores: Stores,
     /// Set while a step is under way, and for good if it fails: then the slots have no known owner.
     unsettled: bool,
 }
 
 impl Board {
     pub(crate) fn new(segment: Arc<Segment>, rank: usize, members: Vec<usize>) -> Self {
-        Self { segment, rank, members, step: 0, unsettled: false }
+        Self {
+            segment,
+            rank,
+            members,
+            step: 0,
+            turn: 0,
+            uses_slots: false,
+            ring_end: None,
+            stores: Stores::new(),
+            unsettled: false,
+        }
     }
 
     #[inline]
@@ -42,10 +63,13 @@ impl Board {
         self.segment.slot_size()
     }
 
-    /// Where this rank's data for the next step goes.
+    /// Where this rank's data for the next step goes. Every rank must ask for the same length.
+    ///
+    /// With two ranks and lengths beyond the smallest, it still holds the last step's inbox.
     #[inline]
     pub(crate) fn outbox(&mut self, len: usize) -> &mut [u8] {
-        let start = self.place(self.rank, self.step + 1, len);
+        self.uses_slots |= len > INLINE;
+        let start = self.place(self.rank, 1, len);
         // SAFETY: the place's last readers had finished before they posted the step just passed,
         // except this rank in a swap, whose reads borrowed `self`. No one reads it before our post.
         unsafe { std::slice::from_raw_parts_mut(start, len) }
@@ -55,7 +79,7 @@ impl Board {
     #[inline]
     pub(crate) fn inbox(&self, rank: usize, len: usize) -> &[u8] {
         assert!(rank != self.rank);
-        let start = self.place(rank, self.step, len);
+        let start = self.place(rank, 0, len);
         // SAFETY: its writer finished before it posted, and the next writer waits for our next post,
         // or is this rank. Either needs `&mut self`.
         unsafe { std::slice::from_raw_parts(start, len) }
@@ -73,8 +97,43 @@ impl Board {
         if !self.gate().pass(step, op.call, &mut waiter)? {
             return Err(self.mismatch(step, op));
         }
+        self.turn += u64::from(std::mem::take(&mut self.uses_slots));
         (self.step, self.unsettled) = (step, false);
         Ok(())
+    }
+
+    /// One step that copies the `data` of `root` to the others.
+    #[inline]
+    pub(crate) fn broadcast(
+        &mut self,
+        op: &mut Op<'_>,
+        data: &mut [u8],
+        root: usize,
+    ) -> Result<()> {
+        let len = data.len();
+        assert!(len <= LONGEST_BROADCAST_STEP && !self.unsettled);
+        let start = if len <= INLINE { self.place(root, 1, len) } else { self.next_in_ring(len) };
+        if self.rank == root {
+            // SAFETY: ranks may still be reading the last step's place, but no earlier one, and this
+            // one does not overlap it. No one reads this one before our post.
+            self.stores.copy(unsafe { std::slice::from_raw_parts_mut(start, len) }, data);
+        }
+        self.meet(op)?;
+        if self.rank != root {
+            // SAFETY: the root finished before it posted, and no one writes here before our next post.
+            simd::copy(data, unsafe { std::slice::from_raw_parts(start, len) });
+        }
+        Ok(())
+    }
+
+    fn next_in_ring(&mut self, len: usize) -> *mut u8 {
+        let end = self.ring_end.unwrap_or_else(|| {
+            self.segment.prepare_ring();
+            0
+        });
+        let start = if end + len <= BROADCAST_RING { end } else { 0 };
+        self.ring_end = Some((start + len).next_multiple_of(128));
+        self.segment.ring(start, len)
     }
 
     #[cold]
@@ -94,14 +153,15 @@ impl Board {
         }
     }
 
+    /// Where the data of `rank` is for the step just passed (0) or the next (1).
     #[inline]
-    fn place(&self, rank: usize, step: u64, len: usize) -> *mut u8 {
+    fn place(&self, rank: usize, ahead: u64, len: usize) -> *mut u8 {
         assert!(!self.unsettled);
         let gate = self.gate();
         if len <= INLINE {
-            gate.post(rank, step).inline.get().cast()
+            gate.post(rank, self.step + ahead).inline.get().cast()
         } else {
-            self.segment.slot(gate.slot(rank, step), len)
+            self.segment.slot(gate.slot(rank, self.turn + ahead), len)
         }
     }
 }

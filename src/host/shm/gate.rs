@@ -53,13 +53,13 @@ impl Gate<'_> {
         &self.posts[rank * POSTS_PER_RANK + step as usize % POSTS_PER_RANK]
     }
 
-    /// The slot in which `rank` puts its data for `step`.
+    /// The slot in which `rank` puts its data, in the steps that use slots, counted by `turn`.
     ///
     /// Two ranks swap: each writes where it has just read, which only it had to read. The lines are
     /// then already in its cache, and cross between cores once instead of twice.
     #[inline]
-    pub(super) fn slot(&self, rank: usize, step: u64) -> usize {
-        let parity = step as usize % 2;
+    pub(super) fn slot(&self, rank: usize, turn: u64) -> usize {
+        let parity = turn as usize % 2;
         if self.size() == 2 { rank ^ parity } else { rank * 2 + parity }
     }
 

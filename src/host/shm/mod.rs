@@ -8,8 +8,9 @@ mod gate;
 mod model;
 mod pipe;
 mod segment;
+mod stores;
 mod sync;
 
-pub(crate) use board::Board;
+pub(crate) use board::{Board, LONGEST_BROADCAST_STEP};
 pub(crate) use pipe::Pipes;
 pub(crate) use segment::Segment;

@@ -14,6 +14,9 @@ const PAGE: usize = 4096;
 const SLOT: usize = 256 << 10;
 /// A slot has a cell for every rank, and a cell holds the largest unit of any reduction.
 const SMALLEST_CELL: usize = 256;
+/// Broadcasts go round a ring. Its lines have left the readers' nearest caches by the time the root
+/// writes them again, which makes that write cheaper.
+pub(super) const BROADCAST_RING: usize = 1 << 20;
 /// Pipes take memory only between ranks that use them, and shrink as the pairs grow in number.
 const ALL_PIPES: usize = 64 << 20;
 const SMALLEST_PIPE: usize = 1 << 10;
@@ -27,6 +30,7 @@ struct Layout {
     posts: usize,
     slots: usize,
     slot_size: usize,
+    ring: usize,
     pipes: usize,
     pipe_capacity: usize,
 }
@@ -37,6 +41,7 @@ impl Layout {
         let posts = (cpus + ranks * size_of::<AtomicU32>()).next_multiple_of(align_of::<Post>());
         let slots = (posts + ranks * POSTS_PER_RANK * size_of::<Post>()).next_multiple_of(PAGE);
         let slot_size = SLOT.max(ranks * SMALLEST_CELL).next_multiple_of(PAGE);
+        let ring = slots + 2 * ranks * slot_size;
         let pipe_capacity =
             1 << (ALL_PIPES / (ranks * ranks)).clamp(SMALLEST_PIPE, LARGEST_PIPE).ilog2();
         Self {
@@ -45,7 +50,8 @@ impl Layout {
             posts,
             slots,
             slot_size,
-            pipes: slots + 2 * ranks * slot_size,
+            ring,
+            pipes: ring + BROADCAST_RING,
             pipe_capacity,
         }
     }
@@ -129,6 +135,17 @@ impl Segment {
     pub(super) fn slot(&self, index: usize, len: usize) -> *mut u8 {
         assert!(index < 2 * self.layout.ranks && len <= self.layout.slot_size);
         self.memory.at(self.layout.slots + index * self.layout.slot_size, len)
+    }
+
+    #[inline]
+    pub(super) fn ring(&self, offset: usize, len: usize) -> *mut u8 {
+        assert!(offset + len <= BROADCAST_RING);
+        self.memory.at(self.layout.ring + offset, len)
+    }
+
+    /// Takes the ring's page faults at once, instead of one in each of many small broadcasts.
+    pub(super) fn prepare_ring(&self) {
+        self.memory.populate(self.layout.ring, BROADCAST_RING);
     }
 
     /// A pipe's cursors, its ring, and the ring's capacity.
