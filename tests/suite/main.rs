@@ -1,5 +1,6 @@
 //! The integration tests, as one program so that they link once.
 
+mod collectives;
 #[cfg(feature = "cli")]
 mod bench;
 #[cfg(feature = "cli")]
@@ -9,7 +10,7 @@ mod doctor;
 mod harness;
 #[cfg(feature = "cli")]
 mod launchers;
-#[allow(dead_code)]
+
 mod reference;
 #[cfg(feature = "cli")]
 mod run;

@@ -115,7 +115,8 @@ impl Board {
         let start = if len <= INLINE { self.place(root, 1, len) } else { self.next_in_ring(len) };
         if self.rank == root {
             // SAFETY: ranks may still be reading the last step's place, but no earlier one, and this
-            // one does not overlap it. No one reads this one before our post.
+            // one does not overlap it. No one reads this one before our post, or at all if another
+            // rank takes itself for the root too.
             self.stores.copy(unsafe { std::slice::from_raw_parts_mut(start, len) }, data);
         }
         self.meet(op)?;
