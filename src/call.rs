@@ -36,6 +36,8 @@ kinds! {
     Split: "split",
     Subgroup: "subgroup",
     Gradients: "average_gradients",
+    AttachCuda: "attach_cuda",
+    GradSync: "GradSync::new",
 }
 
 /// A call in 16 bytes, so that it shares a cache line with a ready flag and a small payload.

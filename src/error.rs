@@ -292,8 +292,93 @@ pub enum Refusal {
 #[non_exhaustive]
 pub enum CudaError {
     /// No CUDA driver could be loaded.
-    #[error("no CUDA driver: {0}")]
+    #[error("no CUDA driver: {0}; install NVIDIA's driver, or use host memory")]
     NoDriver(String),
+    /// NCCL could not be loaded.
+    #[error(
+        "no NCCL: {0}; install it (pip install nvidia-nccl-cu12), or set ALLHANDS_NCCL to its path"
+    )]
+    NoNccl(String),
+    /// A library lacks a function that this crate calls.
+    #[error("{library} has no {symbol}: it is too old, or not the library that was meant")]
+    MissingSymbol {
+        /// The file that was loaded.
+        library: String,
+        /// The function.
+        symbol: &'static str,
+    },
+    /// The driver or NCCL is too old.
+    #[error("{library} is version {version}, but {needed} or later is needed")]
+    TooOld {
+        /// Which of them.
+        library: String,
+        /// Its version.
+        version: String,
+        /// The oldest that works.
+        needed: String,
+    },
+    /// This process has no GPU with that ordinal.
+    #[error("there is no GPU {ordinal}: this process sees {count}; check CUDA_VISIBLE_DEVICES")]
+    NoDevice {
+        /// The GPU that was asked for.
+        ordinal: usize,
+        /// How many are visible.
+        count: usize,
+    },
+    /// Several ranks attached one GPU.
+    #[error(
+        "{} share one GPU ({uuid} on host {host}); give each its own, as with \
+         attach_cuda(group.local_rank())",
+        Ranks(ranks)
+    )]
+    SharedDevice {
+        /// The ranks that share it.
+        ranks: Vec<usize>,
+        /// The GPU.
+        uuid: String,
+        /// Its host.
+        host: String,
+    },
+    /// The ranks loaded different releases of NCCL, which cannot talk to each other.
+    #[error("the ranks need one release of NCCL, but {0}")]
+    MixedVersions(String),
+    /// Another rank could not attach its GPU. The group still works on host memory.
+    #[error("{peer} could not attach its GPU: {message}")]
+    Elsewhere {
+        /// The lowest such rank.
+        peer: Peer,
+        /// Its error.
+        message: String,
+    },
+    /// The driver refused a call.
+    #[error("{call} failed with CUDA error {code}: {message}")]
+    Driver {
+        /// The driver's function.
+        call: &'static str,
+        /// Its `CUresult`.
+        code: i32,
+        /// What that means.
+        message: String,
+    },
+    /// NCCL refused a call, or failed in the background.
+    #[error("{call} failed with NCCL error {code}: {message}")]
+    Nccl {
+        /// NCCL's function.
+        call: &'static str,
+        /// Its `ncclResult_t`.
+        code: i32,
+        /// What that means.
+        message: String,
+    },
+    /// NCCL's abort did not return in time. Its memory is leaked.
+    #[error(
+        "NCCL's abort did not return, so its memory is leaked and GPU {ordinal} may be unusable \
+         until this process exits"
+    )]
+    Stuck {
+        /// The GPU.
+        ordinal: usize,
+    },
 }
 
 /// Shows sorted ranks as `rank 3` or `ranks 0-2, 7`.

@@ -186,7 +186,11 @@ impl<M: Memory> GradSync<M> {
         Ok(Step { squares, samples: share.total, unused })
     }
 
-    fn prepare<G: Gradient<M>>(&mut self, grads: &[G], samples: Option<usize>) -> Result<Share> {
+    pub(super) fn prepare<G: Gradient<M>>(
+        &mut self,
+        grads: &[G],
+        samples: Option<usize>,
+    ) -> Result<Share> {
         self.check_lengths(&mut grads.iter().map(G::elements))?;
         self.plan_step(G::DTYPE, samples)
     }

@@ -119,7 +119,12 @@ impl Group {
         self.run(call, |engine, op| engine.broadcast(op, data, root)).map(drop)
     }
 
-    fn all_gather_bytes(&self, call: Call, input: &[u8], output: &mut [u8]) -> Result<()> {
+    pub(super) fn all_gather_bytes(
+        &self,
+        call: Call,
+        input: &[u8],
+        output: &mut [u8],
+    ) -> Result<()> {
         self.run(call, |engine, op| engine.all_gather(op, input, output, Blocks::Even(input.len())))
             .map(drop)
     }

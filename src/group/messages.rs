@@ -113,7 +113,7 @@ impl Group {
         })
     }
 
-    fn start_transfer<B: Send + 'static>(
+    pub(super) fn start_transfer<B: Send + 'static>(
         &self,
         name: &'static str,
         (peer, lane): (usize, Lane),
@@ -213,7 +213,7 @@ impl Data<&[u8], AnySliceMut<'_>> {
     }
 }
 
-fn unpaired(name: &str) -> Error {
+pub(super) fn unpaired(name: &str) -> Error {
     Error::InvalidArgument(format!(
         "{name}: a rank's send to itself needs its receive in the same exchange"
     ))

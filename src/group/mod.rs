@@ -4,6 +4,8 @@ mod arguments;
 mod background;
 mod builder;
 mod collectives;
+#[cfg(feature = "cuda")]
+mod cuda;
 mod messages;
 mod nonblocking;
 mod personalised;
@@ -25,6 +27,8 @@ use crate::sys::{Origin, lock};
 use background::Background;
 
 pub use builder::Builder;
+#[cfg(feature = "cuda")]
+pub use cuda::{CudaGroup, CudaTransfer, Work};
 pub use messages::Transfer;
 pub use nonblocking::Pending;
 pub(crate) use teardown::Attachment;

@@ -7,9 +7,7 @@ use crossbeam::channel::{self, Receiver, RecvTimeoutError};
 
 use super::background::Queue;
 use super::{Group, GroupHandle};
-use crate::call::{Call, CallId};
 use crate::error::{Error, Result};
-use crate::host::Engine;
 use crate::membership::{SLICE, Watch};
 use crate::sys::lock;
 
@@ -97,13 +95,6 @@ impl Group {
     ) -> Result<Pending<B>> {
         self.check_outside_section()?;
         self.start_on(Queue::Collectives, data, calls)
-    }
-
-    /// Numbers a call whose data goes another way, and compares it across ranks in the background.
-    pub(crate) fn announce(&self, call: Call) -> Result<Pending<CallId>> {
-        self.start(CallId::unnumbered(call.name()), move |group, id| {
-            group.run(call, Engine::agree).map(|numbered| *id = numbered)
-        })
     }
 
     pub(super) fn start_on<B: Send + 'static>(

@@ -22,8 +22,8 @@ pub(crate) trait Attachment: Send + Sync {
     /// The group has failed, or a rank has left. It must not block.
     fn wake(&self);
 
-    /// Starts to finish its work if `graceful`, else to abort it. It must not block.
-    fn begin_close(&self, deadline: Deadline, graceful: bool);
+    /// Starts to finish its work, or to abort it if the group has failed. It must not block.
+    fn begin_close(&self, deadline: Deadline);
 
     /// Returns by the deadline.
     fn finish_close(&self, deadline: Deadline) -> Result<()>;
@@ -81,9 +81,7 @@ impl Shared {
             membership.abort("it panicked");
         }
         let attachments = std::mem::take(&mut *lock(&self.attachments));
-        attachments
-            .iter()
-            .for_each(|attachment| attachment.begin_close(deadline, !thread::panicking()));
+        attachments.iter().for_each(|attachment| attachment.begin_close(deadline));
 
         let mut outcome = Ok(());
         if !self.take_engine_when_idle(deadline.at_most(FINISH_TIME)) {

@@ -2,6 +2,8 @@
 
 mod bytes;
 mod fork;
+#[cfg(feature = "cuda")]
+mod local;
 mod memory;
 mod socket;
 pub(crate) mod spawn;
@@ -13,6 +15,8 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 pub(crate) use bytes::{AnySliceMut, BytesMut};
 pub(crate) use fork::{Origin, PrivateFd};
+#[cfg(feature = "cuda")]
+pub(crate) use local::Local;
 pub(crate) use memory::SharedMemory;
 pub(crate) use socket::{Endpoint, Socket};
 

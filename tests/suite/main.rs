@@ -1,10 +1,12 @@
 //! The integration tests, as one program so that they link once.
 
-mod collectives;
 #[cfg(feature = "cli")]
 mod bench;
+mod collectives;
 #[cfg(feature = "cli")]
 mod command;
+#[cfg(feature = "cuda")]
+mod cuda;
 #[cfg(feature = "cli")]
 mod doctor;
 mod harness;
