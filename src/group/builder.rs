@@ -173,6 +173,7 @@ pub(super) fn form(
     let needs = Needs {
         neighbours: membership::first_links(rank, size),
         memory_size: Segment::size_for,
+        failure_frame: membership::failure_frame,
         interrupt: give_up,
     };
     let formed = rendezvous::form(&settings, arrival, &needs)?;

@@ -15,6 +15,7 @@ use crate::sys::lock;
 const FINISH_TIME: Duration = Duration::from_secs(3);
 /// For everything but the goodbye, which is quick.
 const CLOSE_TIME: Duration = Duration::from_millis(4400);
+const GOODBYE_TIME: Duration = Duration::from_millis(500);
 const POLL: Duration = Duration::from_micros(200);
 
 /// Something with resources of its own that lives and ends with a group.
@@ -75,7 +76,8 @@ impl Drop for Group {
 
 impl Shared {
     fn close(&self) -> Result<()> {
-        let deadline = Deadline::after(CLOSE_TIME);
+        let [finished_by, deadline, gone_by] =
+            [FINISH_TIME, CLOSE_TIME, CLOSE_TIME + GOODBYE_TIME].map(Deadline::after);
         let membership = &self.membership;
         if thread::panicking() {
             membership.abort("it panicked");
@@ -84,7 +86,7 @@ impl Shared {
         attachments.iter().for_each(|attachment| attachment.begin_close(deadline));
 
         let mut outcome = Ok(());
-        if !self.take_engine_when_idle(deadline.at_most(FINISH_TIME)) {
+        if !self.take_engine_when_idle(finished_by) {
             let cause = membership.abort("it destroyed the group with a call in flight");
             outcome = Err(Error::Failed { call: CallId::unnumbered("destroy"), cause });
             self.take_engine_when_idle(deadline);
@@ -95,7 +97,7 @@ impl Shared {
         }
 
         self.destroyed.store(true, Ordering::Relaxed);
-        membership.leave(membership.rank);
+        membership.leave(membership.rank, gone_by);
         lock(&self.mesh).take();
         membership.release();
         self.background.stop();

@@ -2,11 +2,10 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Condvar, Mutex, OnceLock};
+use std::sync::{Mutex, OnceLock};
 use std::time::Instant;
 
-use super::journal::Status;
-use super::machine::Departure;
+use super::machine::{Answer, Departure};
 use crate::error::Cause;
 use crate::rendezvous::Lane;
 use crate::sys::{Socket, lock};
@@ -20,7 +19,6 @@ pub(super) struct Bulletin {
     pub(super) failure: OnceLock<Cause>,
     pub(super) departures: Mutex<Departures>,
     pub(super) survey: Mutex<Survey>,
-    pub(super) survey_changed: Condvar,
     /// Data connections that nobody has collected yet, or why one could not be made.
     pub(super) mailbox: Mutex<HashMap<(usize, Lane), Result<Socket, String>>>,
     pub(super) alarms: Mutex<Vec<Alarm>>,
@@ -37,7 +35,8 @@ pub(super) struct Departures {
 pub(super) struct Survey {
     pub(super) number: u64,
     pub(super) started: Option<Instant>,
-    pub(super) statuses: BTreeMap<usize, Status>,
+    /// Each rank's latest.
+    pub(super) answers: BTreeMap<usize, Answer>,
 }
 
 impl Bulletin {
@@ -47,7 +46,6 @@ impl Bulletin {
             failure: OnceLock::new(),
             departures: Mutex::default(),
             survey: Mutex::default(),
-            survey_changed: Condvar::new(),
             mailbox: Mutex::default(),
             alarms: Mutex::default(),
         }
@@ -77,13 +75,12 @@ impl Bulletin {
         }
     }
 
-    pub(super) fn post_status(&self, number: u64, rank: usize, status: Status) {
+    pub(super) fn post_answer(&self, answer: Answer) {
         let mut survey = lock(&self.survey);
-        if number > survey.number {
-            *survey = Survey { number, started: Some(Instant::now()), statuses: BTreeMap::new() };
+        if answer.survey > survey.number {
+            (survey.number, survey.started) = (answer.survey, Some(Instant::now()));
         }
-        survey.statuses.insert(rank, status);
-        self.survey_changed.notify_all();
+        survey.answers.insert(answer.rank, answer);
     }
 
     fn sound_alarms(&self) {

@@ -158,9 +158,7 @@ impl Driver {
                 }
                 Output::Departed(departure) if departure.rank == self.rank => {}
                 Output::Departed(departure) => self.bulletin.post_departure(departure),
-                Output::Surveyed { number, rank, status } => {
-                    self.bulletin.post_status(number, rank, status)
-                }
+                Output::Answered(answer) => self.bulletin.post_answer(answer),
                 Output::Warn(message) => warn(format_args!("{message}")),
             }
         }

@@ -1,6 +1,5 @@
 //! Where this rank is, kept so cheaply that every call can afford it, for stall reports.
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
@@ -8,10 +7,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use serde::{Deserialize, Serialize};
 
 use crate::call::Call;
-use crate::error::{Ranks, group_ranks};
 
 const REMEMBERED_CALLS: u64 = 4;
-const MOST_REPORT_LINES: usize = 32;
 
 /// Written by the thread in a call. Other threads may read a torn entry, which only blurs a report.
 #[derive(Debug, Default)]
@@ -84,10 +81,10 @@ impl Journal {
 pub(crate) struct Status {
     pub(crate) entered: u64,
     pub(crate) in_section: bool,
-    in_call: bool,
+    pub(crate) in_call: bool,
     /// Newest first.
     recent: Vec<Call>,
-    messaging: Option<usize>,
+    pub(crate) messaging: Option<usize>,
 }
 
 impl fmt::Display for Status {
@@ -105,23 +102,4 @@ impl fmt::Display for Status {
             earlier => write!(f, ", after {earlier}"),
         }
     }
-}
-
-/// One line for each set of ranks that are in the same place. `absent` describes one that gave no
-/// status.
-pub(crate) fn report(
-    size: usize,
-    statuses: &BTreeMap<usize, Status>,
-    absent: impl Fn(usize) -> &'static str,
-) -> String {
-    let place =
-        |rank| statuses.get(&rank).map_or_else(|| absent(rank).to_owned(), Status::to_string);
-    let groups = group_ranks((0..size).map(|rank| (rank, place(rank))));
-    let shown = groups.iter().take(MOST_REPORT_LINES);
-    let mut lines: Vec<_> =
-        shown.map(|(ranks, place)| format!("  {}: {place}", Ranks(ranks))).collect();
-    if groups.len() > lines.len() {
-        lines.push(format!("  and {} more", groups.len() - lines.len()));
-    }
-    lines.join("\n")
 }

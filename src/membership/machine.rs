@@ -25,6 +25,14 @@ pub(crate) fn first_links(rank: usize, size: usize) -> Vec<usize> {
     next.into_iter().chain(parent).collect()
 }
 
+/// The ranks to which `rank` has a link when a group has formed, whichever end opened it.
+fn first_neighbours(rank: usize, size: usize) -> impl Iterator<Item = usize> {
+    let others = [(rank + size - 1) % size, 2 * rank + 1, 2 * rank + 2].into_iter();
+    let diallers =
+        others.filter(move |&other| other < size && first_links(other, size).contains(&rank));
+    diallers.chain(first_links(rank, size))
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Message {
     Heartbeat,
@@ -34,17 +42,22 @@ pub(crate) enum Message {
         rank: usize,
         silence: Duration,
     },
-    /// A rank that hears of a new survey adds its own status.
-    Survey {
-        number: u64,
-        statuses: Vec<(usize, Status)>,
-    },
+    /// A rank that hears of a new survey adds its own answer.
+    Answers(Vec<Answer>),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Answer {
+    pub(crate) rank: usize,
+    /// It answers every earlier survey too, so surveys may overlap.
+    pub(crate) survey: u64,
+    pub(crate) status: Status,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Departure {
     pub(crate) rank: usize,
-    /// Its last collective. Unknown for a rank whose door was found closed.
+    /// Its last collective. Unknown for a rank whose door was found closed, until its goodbye arrives.
     pub(crate) after: Option<u64>,
     /// The rank itself, or the one whose leaving made it leave.
     pub(crate) because_of: usize,
@@ -57,17 +70,30 @@ pub(crate) enum Output {
     Dial(usize),
     Failed(Cause),
     Departed(Departure),
-    Surveyed {
-        number: u64,
-        rank: usize,
-        status: Status,
-    },
+    Answered(Answer),
     Warn(String),
 }
 
 struct Link {
-    up: bool,
+    state: LinkState,
     heard_at: Duration,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum LinkState {
+    Dialling,
+    /// The other end may leave before it learns that the link is up, and so without a goodbye.
+    Open,
+    /// The other end will say goodbye, so a close without one is its death.
+    Mutual,
+}
+
+/// How much is known of a rank's leaving.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Presence {
+    Present,
+    Gone,
+    SaidGoodbye,
 }
 
 pub(crate) struct Machine {
@@ -82,19 +108,19 @@ pub(crate) struct Machine {
     next_heartbeat: Duration,
     links: BTreeMap<usize, Link>,
     departures: Vec<Departure>,
-    departed: Vec<bool>,
+    presence: Vec<Presence>,
     /// How many of `departures` have gone out. The rest wait to go together.
     departures_sent: usize,
     failure: Option<Cause>,
     warned_at: BTreeMap<usize, Duration>,
-    survey: u64,
-    surveyed: Vec<bool>,
-    unsent_statuses: Vec<(usize, Status)>,
+    /// By rank: the latest survey that it has answered.
+    answered: Vec<u64>,
+    unsent_answers: Vec<Answer>,
     outputs: VecDeque<Output>,
 }
 
 impl Machine {
-    /// The caller reports the links of [`first_links`], from both ends, before the first timeout.
+    /// Every rank has opened its [`first_links`] by now.
     pub(crate) fn new(
         rank: usize,
         roster: Arc<Roster>,
@@ -102,6 +128,7 @@ impl Machine {
         timeout: Duration,
         now: Instant,
     ) -> Self {
+        let link = |peer| (peer, Link { state: LinkState::Mutual, heard_at: Duration::ZERO });
         Self {
             rank,
             journal,
@@ -111,15 +138,14 @@ impl Machine {
             clock: Duration::ZERO,
             ticked_at: now,
             next_heartbeat: Duration::ZERO,
-            links: BTreeMap::new(),
+            links: first_neighbours(rank, roster.size()).map(link).collect(),
             departures: Vec::new(),
-            departed: vec![false; roster.size()],
+            presence: vec![Presence::Present; roster.size()],
             departures_sent: 0,
             failure: None,
             warned_at: BTreeMap::new(),
-            survey: 0,
-            surveyed: vec![false; roster.size()],
-            unsent_statuses: Vec::new(),
+            answered: vec![0; roster.size()],
+            unsent_answers: Vec::new(),
             outputs: VecDeque::new(),
             roster,
         }
@@ -147,25 +173,28 @@ impl Machine {
         }
         self.next_heartbeat = self.clock + self.interval / 2;
         self.flood(&Message::Heartbeat);
-        let quietest = self.links.iter().min_by_key(|(_, link)| link.heard_at);
-        let Some((&rank, link)) = quietest else { return };
-        let silence = self.clock - link.heard_at;
-        if silence >= self.timeout {
-            self.fail(Cause::Unresponsive { peer: self.roster.peer(rank), silence });
-        } else if silence >= (self.timeout / 3).min(LONGEST_QUIET_SILENCE) {
-            self.warn_of_silence(rank, silence);
+        let silences = self.links.iter().map(|(&rank, link)| (self.clock - link.heard_at, rank));
+        let worrying = (self.timeout / 3).min(LONGEST_QUIET_SILENCE);
+        let silences: Vec<_> = silences.filter(|&(silence, _)| silence >= worrying).collect();
+        match silences.iter().max() {
+            Some(&(silence, rank)) if silence >= self.timeout => {
+                self.fail(Cause::Unresponsive { peer: self.roster.peer(rank), silence });
+            }
+            _ => {
+                silences.into_iter().for_each(|(silence, rank)| self.warn_of_silence(rank, silence))
+            }
         }
     }
 
     pub(crate) fn handle_link_up(&mut self, rank: usize) {
-        if self.departed[rank] {
+        if self.presence[rank] != Presence::Present {
             return;
         }
-        self.links.insert(rank, Link { up: true, heard_at: self.clock });
-        if !self.departures.is_empty() {
-            self.outputs
-                .push_back(Output::Send(rank, Message::Departures(self.departures.clone())));
+        if self.links.get(&rank).is_none_or(|link| link.state == LinkState::Dialling) {
+            self.links.insert(rank, Link { state: LinkState::Open, heard_at: self.clock });
         }
+        // Even with no news, this tells the other end that the link is mutual.
+        self.outputs.push_back(Output::Send(rank, Message::Departures(self.departures.clone())));
         if let Some(cause) = &self.failure {
             self.outputs.push_back(Output::Send(rank, Message::Failed(cause.clone())));
         }
@@ -178,7 +207,7 @@ impl Machine {
         let peer = self.roster.peer(rank);
         match trouble {
             Some(detail) => self.fail(Cause::Unreachable { from: self.rank, peer, detail }),
-            None if link.up => self.fail(Cause::Died { peer }),
+            None if link.state == LinkState::Mutual => self.fail(Cause::Died { peer }),
             // Its goodbye may have gone to ranks that have all left since.
             None => self.record(Departure { rank, after: None, because_of: rank }),
         }
@@ -186,7 +215,7 @@ impl Machine {
 
     pub(crate) fn handle_message(&mut self, from: usize, message: Message) {
         if let Some(link) = self.links.get_mut(&from) {
-            link.heard_at = self.clock;
+            *link = Link { state: LinkState::Mutual, heard_at: self.clock };
         }
         let size = self.roster.size();
         match message {
@@ -197,11 +226,9 @@ impl Machine {
             }
             Message::Failed(cause) => self.fail(cause),
             Message::Silent { rank, silence } if rank < size => self.warn_of_silence(rank, silence),
-            Message::Survey { number, statuses } => {
-                self.join_survey(number);
-                if number == self.survey {
-                    statuses.into_iter().for_each(|(rank, status)| self.note_status(rank, status));
-                }
+            Message::Answers(answers) => {
+                self.join_survey(answers.iter().map(|answer| answer.survey).max().unwrap_or(0));
+                answers.into_iter().for_each(|answer| self.note_answer(answer));
             }
             Message::Heartbeat | Message::Silent { .. } => {}
         }
@@ -225,32 +252,33 @@ impl Machine {
         }
     }
 
-    /// Asks every rank where it is, in answer to which come [`Output::Surveyed`].
-    pub(crate) fn join_survey(&mut self, number: u64) {
-        if number > self.survey {
-            self.survey = number;
-            self.surveyed.fill(false);
-            self.unsent_statuses.clear();
-            self.note_status(self.rank, self.journal.status());
+    /// Asks every rank where it is, upon which come [`Output::Answered`].
+    pub(crate) fn join_survey(&mut self, survey: u64) {
+        if survey > self.answered[self.rank] {
+            self.note_answer(Answer { rank: self.rank, survey, status: self.journal.status() });
         }
     }
 
-    fn note_status(&mut self, rank: usize, status: Status) {
-        if self.surveyed.get_mut(rank).is_some_and(|seen| !std::mem::replace(seen, true)) {
-            self.unsent_statuses.push((rank, status.clone()));
-            self.outputs.push_back(Output::Surveyed { number: self.survey, rank, status });
+    fn note_answer(&mut self, answer: Answer) {
+        if let Some(latest) =
+            self.answered.get_mut(answer.rank).filter(|latest| answer.survey > **latest)
+        {
+            *latest = answer.survey;
+            self.unsent_answers.push(answer.clone());
+            self.outputs.push_back(Output::Answered(answer));
         }
     }
 
     fn record(&mut self, departure: Departure) {
         let rank = departure.rank;
-        // A closed door says nothing that its own goodbye, still on an open link, will not say better.
-        let hearsay =
-            departure.after.is_none() && self.links.get(&rank).is_some_and(|link| link.up);
-        if rank == self.rank || self.departed[rank] || hearsay || self.failure.is_some() {
+        let news = if departure.after.is_some() { Presence::SaidGoodbye } else { Presence::Gone };
+        // A mutual link will tell whether the rank behind a closed door has left or died.
+        let hearsay = news == Presence::Gone
+            && self.links.get(&rank).is_some_and(|link| link.state == LinkState::Mutual);
+        if rank == self.rank || news <= self.presence[rank] || hearsay || self.failure.is_some() {
             return;
         }
-        self.departed[rank] = true;
+        self.presence[rank] = news;
         self.links.remove(&rank);
         self.departures.push(departure);
     }
@@ -267,18 +295,19 @@ impl Machine {
                 self.mend_ring();
             }
         }
-        if !self.unsent_statuses.is_empty() {
-            let statuses = std::mem::take(&mut self.unsent_statuses);
-            self.flood(&Message::Survey { number: self.survey, statuses });
+        if !self.unsent_answers.is_empty() {
+            let answers = std::mem::take(&mut self.unsent_answers);
+            self.flood(&Message::Answers(answers));
         }
     }
 
     fn mend_ring(&mut self) {
         let size = self.roster.size();
-        let next =
-            (1..size).map(|step| (self.rank + step) % size).find(|&rank| !self.departed[rank]);
+        let next = (1..size)
+            .map(|step| (self.rank + step) % size)
+            .find(|&rank| self.presence[rank] == Presence::Present);
         if let Some(next) = next.filter(|next| !self.links.contains_key(next)) {
-            self.links.insert(next, Link { up: false, heard_at: self.clock });
+            self.links.insert(next, Link { state: LinkState::Dialling, heard_at: self.clock });
             self.outputs.push_back(Output::Dial(next));
         }
     }
@@ -303,7 +332,7 @@ impl Machine {
     }
 
     fn flood(&mut self, message: &Message) {
-        let open = self.links.iter().filter(|(_, link)| link.up);
+        let open = self.links.iter().filter(|(_, link)| link.state != LinkState::Dialling);
         self.outputs.extend(open.map(|(&rank, _)| Output::Send(rank, message.clone())));
     }
 }

@@ -4,30 +4,38 @@ mod bulletin;
 mod driver;
 mod journal;
 mod machine;
+#[cfg(test)]
+mod simulation;
+mod stall;
 mod watch;
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use crossbeam::channel::{self, RecvTimeoutError, Sender};
 
+use crate::deadline::Deadline;
 use crate::error::{Cause, Context, Result};
-use crate::rendezvous::{Credentials, Lane, Line, Roster, Switchboard};
+use crate::rendezvous::{Credentials, Lane, Line, Roster, Switchboard, encode};
 use crate::sys::{Socket, lock};
 use bulletin::{Alarm, Bulletin};
 use driver::{Command, Driver, Request};
 use journal::{Journal, Status};
-use machine::{Departure, Machine};
+use machine::{Departure, Machine, Message};
 
 pub(crate) use machine::first_links;
 pub(crate) use watch::{Interrupt, SLICE, Watch};
 
 /// The membership thread never blocks, so it only misses this if it is starved or stuck in a logger.
-const COMMAND_TIMEOUT: Duration = Duration::from_millis(500);
-/// How long a survey waits for ranks that do not answer, and how long its answers stay fresh.
-const SURVEY_TIME: Duration = Duration::from_millis(500);
+const COMMAND_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// What a rank that fails at the last moment of a rendezvous sends on its control connections, so
+/// that neighbours which got through do not blame it for their closing.
+pub(crate) fn failure_frame(cause: Cause) -> Vec<u8> {
+    encode(&Message::Failed(cause))
+}
 
 pub(crate) struct Membership {
     pub(crate) rank: usize,
@@ -120,16 +128,13 @@ impl Membership {
         if self.failure().is_none() {
             match &cause {
                 // Slower ranks must still finish the calls that the leaver finished.
-                Cause::Left { peer, .. } => {
-                    self.bulletin.post_failure(cause.clone());
-                    self.leave(peer.rank);
-                }
+                Cause::Left { peer, .. } => self.leave(peer.rank, Deadline::after(COMMAND_TIMEOUT)),
                 _ => {
                     self.request(Command::Fail(cause.clone()))
                         .map(|done| done.recv_timeout(COMMAND_TIMEOUT));
-                    self.bulletin.post_failure(cause.clone());
                 }
             }
+            self.bulletin.post_failure(cause.clone());
         }
         self.failure().cloned().unwrap_or(cause)
     }
@@ -140,9 +145,9 @@ impl Membership {
     }
 
     /// Says goodbye and closes the doors. It waits for no peer.
-    pub(crate) fn leave(&self, because_of: usize) {
+    pub(crate) fn leave(&self, because_of: usize, deadline: Deadline) {
         let done = self.request(Command::Leave { because_of });
-        let outcome = done.map(|done| done.recv_timeout(COMMAND_TIMEOUT));
+        let outcome = done.map(|done| done.recv_timeout(deadline.remaining()));
         let thread = lock(&self.thread).take();
         if let (Some(thread), Some(Err(RecvTimeoutError::Disconnected))) = (thread, outcome) {
             let _ = thread.handle.join();
@@ -183,21 +188,22 @@ impl Membership {
         Cause::Left { peer: self.roster.peer(first.rank), after: first.after }
     }
 
-    /// Where every rank that answers is. Ranks that stall together share one survey.
-    fn survey(&self) -> BTreeMap<usize, Status> {
+    /// Asks every rank where it is, and gives the survey's number. Ranks that stall together share
+    /// one that is no older than `fresh_for`.
+    fn begin_survey(&self, fresh_for: Duration) -> u64 {
         let survey = lock(&self.bulletin.survey);
-        let fresh = survey.started.is_some_and(|started| started.elapsed() < SURVEY_TIME / 10);
+        let fresh = survey.started.is_some_and(|started| started.elapsed() < fresh_for);
         let number = survey.number + u64::from(!fresh);
-        if self.request(Command::Survey(number)).is_none() {
-            return BTreeMap::from([(self.rank, self.journal.status())]);
-        }
-        let expected = self.roster.size() - lock(&self.bulletin.departures).by_rank.len();
-        let (survey, _) = (self.bulletin.survey_changed)
-            .wait_timeout_while(survey, SURVEY_TIME, |survey| {
-                survey.number < number || survey.statuses.len() < expected
-            })
-            .unwrap_or_else(PoisonError::into_inner);
-        survey.statuses.clone()
+        self.request(Command::Survey(number));
+        number
+    }
+
+    /// Where the ranks are that have answered survey `number` so far.
+    fn statuses(&self, number: u64) -> BTreeMap<usize, Status> {
+        let survey = lock(&self.bulletin.survey);
+        let answers = survey.answers.values().filter(|answer| answer.survey >= number);
+        let statuses = answers.map(|answer| (answer.rank, answer.status.clone()));
+        statuses.chain([(self.rank, self.journal.status())]).collect()
     }
 
     /// The channel disconnects once the command has been carried out.

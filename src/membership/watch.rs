@@ -1,11 +1,10 @@
 //! What ends a wait: a failure, a departure, the call's deadline or an interrupt.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Membership;
-use super::journal::{self, Status};
+use super::stall::Stall;
 use crate::call::CallId;
 use crate::error::{Cause, Error, Ranks, Result, Seconds, warn};
 use crate::rendezvous::launchers::excuse_this_rank;
@@ -14,7 +13,9 @@ use crate::rendezvous::launchers::excuse_this_rank;
 pub(crate) const SLICE: Duration = Duration::from_millis(20);
 const FIRST_WARNING: Duration = Duration::from_secs(60);
 /// A longer gap between two checks means that the process was suspended.
-const LONGEST_GAP: Duration = Duration::from_secs(5);
+const LONGEST_GAP: Duration = Duration::from_secs(1);
+/// How long a survey waits for ranks that do not answer.
+const SURVEY_TIME: Duration = Duration::from_secs(1);
 /// How long a broken connection waits for word of why, such as another rank's death.
 const EXPLANATION_TIME: Duration = Duration::from_secs(2);
 
@@ -38,6 +39,8 @@ struct Clock {
     /// When the wait last found a rank inside a section, which starts the deadline afresh.
     excused: Duration,
     lost_since: Option<Duration>,
+    /// The number of the survey under way, and when it began. The call goes on meanwhile.
+    survey: Option<(u64, Duration)>,
 }
 
 impl<'a> Watch<'a> {
@@ -59,18 +62,21 @@ impl<'a> Watch<'a> {
     /// Call it before each sleep, and sleep no longer than [`SLICE`].
     pub(crate) fn check_waiting_for(&mut self, ranks: &dyn Fn() -> Vec<usize>) -> Result<()> {
         self.check_failure()?;
-        let (timeout, interrupt) = (self.timeout, self.interrupt);
+        let Self { membership, call, timeout, interrupt, .. } = *self;
         let clock = self.tick();
         if clock.waited >= clock.next_interrupt {
             clock.next_interrupt = clock.waited + SLICE / 2;
             if interrupt.is_some_and(|interrupted| interrupted()) {
-                return Err(self.error(self.membership.abort("it was interrupted")));
+                return Err(self.error(membership.abort("it was interrupted")));
+            }
+            // Of a batch of sends and receives, the journal should name one that is still open.
+            if let (None, Some(&peer)) = (call.number, ranks().first()) {
+                membership.journal.set_messaging(Some(peer));
             }
         }
-        let (waited, next_warning) = (clock.waited - clock.excused, clock.next_warning);
         match timeout {
-            Some(timeout) if waited >= timeout.min(next_warning) => {
-                self.stalled(waited, waited >= timeout, ranks)
+            Some(timeout) if clock.waited - clock.excused >= timeout.min(clock.next_warning) => {
+                self.stalled(timeout, ranks)
             }
             _ => Ok(()),
         }
@@ -96,17 +102,18 @@ impl<'a> Watch<'a> {
         self.check_failure()?;
         let membership = self.membership;
         let departure = membership.departure(peer);
-        if let (Some(departure), None) = (departure, self.call.number) {
-            return Err(self.fail(membership.left(departure)));
-        }
         let clock = self.tick();
-        if clock.waited - *clock.lost_since.get_or_insert(clock.waited) < EXPLANATION_TIME {
-            return Ok(());
-        }
+        let patient =
+            clock.waited - *clock.lost_since.get_or_insert(clock.waited) < EXPLANATION_TIME;
         let (from, peer) = (membership.rank, membership.roster.peer(peer));
-        Err(self.fail(match broken.filter(|_| departure.is_none()) {
-            Some(detail) => Cause::Unreachable { from, peer, detail: detail.to_owned() },
-            None => Cause::Died { peer },
+        Err(self.fail(match (departure, self.call.number, broken) {
+            // Only a goodbye tells whether it left because of another rank.
+            (Some(departure), None, _) if departure.after.is_some() || !patient => {
+                membership.left(departure)
+            }
+            _ if patient => return Ok(()),
+            (None, _, Some(detail)) => Cause::Unreachable { from, peer, detail: detail.to_owned() },
+            _ => Cause::Died { peer },
         }))
     }
 
@@ -134,6 +141,7 @@ impl<'a> Watch<'a> {
             next_warning,
             excused: Duration::ZERO,
             lost_since: None,
+            survey: None,
         });
         clock.waited += (now - clock.checked_at).min(LONGEST_GAP);
         clock.checked_at = now;
@@ -145,56 +153,31 @@ impl<'a> Watch<'a> {
     }
 
     #[cold]
-    fn stalled(
-        &mut self,
-        waited: Duration,
-        expired: bool,
-        suspects: &dyn Fn() -> Vec<usize>,
-    ) -> Result<()> {
-        let membership = self.membership;
-        let statuses = membership.survey();
-        let first_warning = self.first_warning();
+    fn stalled(&mut self, timeout: Duration, suspects: &dyn Fn() -> Vec<usize>) -> Result<()> {
+        let (membership, call, first_warning) = (self.membership, self.call, self.first_warning());
         let clock = self.tick();
-        if statuses.iter().any(|(&rank, status)| status.in_section && rank != membership.rank) {
-            (clock.excused, clock.next_warning) = (clock.waited, first_warning);
+        let waited = clock.waited - clock.excused;
+        let begin = || (membership.begin_survey(first_warning / 8), clock.waited);
+        let (survey, began) = *clock.survey.get_or_insert_with(begin);
+        let stall = Stall::new(membership, survey);
+        if stall.has_section() {
+            (clock.excused, clock.next_warning, clock.survey) = (clock.waited, first_warning, None);
             return Ok(());
         }
-        clock.next_warning = waited * 2;
-        let ranks = self.late_ranks(&statuses, suspects);
-        let absent = |rank| if membership.has_departed(rank) { "left" } else { "no answer" };
-        let report = journal::report(membership.roster.size(), &statuses, absent);
-        if expired {
+        if !stall.is_complete() && clock.waited - began < SURVEY_TIME {
+            return Ok(());
+        }
+        (clock.next_warning, clock.survey) = (waited * 2, None);
+        let (ranks, report) = (stall.late_ranks(call.number, suspects()), stall.report());
+        if waited >= timeout {
             return Err(self.fail(Cause::Late { ranks, waited, report }));
         }
         let late = match ranks[..] {
             [rank] => membership.roster.peer(rank).to_string(),
             _ => Ranks(&ranks).to_string(),
         };
-        let (rank, call, waited) = (membership.rank, self.call, Seconds(waited));
+        let (rank, waited) = (membership.rank, Seconds(waited));
         warn(format_args!("rank {rank}: {call} has waited {waited} for {late}\n{report}"));
         Ok(())
-    }
-
-    /// The ranks that have not reached this call. The ones that it waits for directly may only be
-    /// waiting too.
-    fn late_ranks(
-        &self,
-        statuses: &BTreeMap<usize, Status>,
-        suspects: &dyn Fn() -> Vec<usize>,
-    ) -> Vec<usize> {
-        let membership = self.membership;
-        let others = (0..membership.roster.size())
-            .filter(|&rank| rank != membership.rank && !membership.has_departed(rank));
-        let behind = |rank: &usize| {
-            self.call.number.is_some_and(|number| {
-                statuses.get(rank).is_none_or(|status| status.entered < number)
-            })
-        };
-        let candidates = [others.clone().filter(behind).collect(), suspects(), others.collect()];
-        let mut late: Vec<usize> =
-            candidates.into_iter().find(|ranks| !ranks.is_empty()).unwrap_or(vec![membership.rank]);
-        late.sort_unstable();
-        late.dedup();
-        late
     }
 }

@@ -94,8 +94,12 @@ struct Meeting {
 
 impl Meeting {
     fn run(mut self, stop: &AtomicBool, mut next_progress: Duration) {
-        while self.round != Round::Over && !stop.load(Ordering::Acquire) {
-            self.switchboard.wait(next_progress.saturating_sub(self.started.elapsed()));
+        let mut stopping = false;
+        while self.round != Round::Over && !stopping {
+            // One more turn passes on what rank 0 reported before it gave up.
+            stopping = stop.load(Ordering::Acquire);
+            let until_progress = next_progress.saturating_sub(self.started.elapsed());
+            self.switchboard.wait(if stopping { Duration::ZERO } else { until_progress });
             while self.round != Round::Over
                 && let Some((line, event)) = self.switchboard.next_event()
             {
@@ -193,7 +197,7 @@ impl Meeting {
                 let needs_tcp = !one_machine || !self.seats.iter().flatten().all(shares);
                 let (generation, gateway) = (self.generation, self.gateway);
                 self.announce(
-                    &Notice::Plan(Plan { generation, needs_tcp, gateway }),
+                    &Notice::Plan(Plan { generation, one_machine, needs_tcp, gateway }),
                     Round::Listening,
                 );
             }

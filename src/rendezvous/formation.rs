@@ -12,17 +12,21 @@ use super::protocol::{Applicant, Notice, Plan, Report};
 use super::roster::{self, Roster};
 use super::search::Seat;
 use super::switchboard::{Event, Hangup, Line, Switchboard};
-use super::venue::{self, Card, Venue};
-use super::{Settings, frame};
+use super::venue::{self, Card, Opening, Venue};
+use super::{Place, Settings, frame};
 use crate::call::CallId;
 use crate::deadline::Deadline;
-use crate::error::{Cause, Context, Error, Peer, Result};
+use crate::error::{Cause, Context, Error, Result};
 use crate::sys::{self, PrivateFd, SharedMemory, Socket};
 
+const RENDEZVOUS: CallId = CallId::unnumbered("rendezvous");
 /// How often a waiting rank asks whether it has been interrupted.
 const SLICE: Duration = Duration::from_millis(20);
 /// How long the coordinator gets to answer a report that ends the rendezvous.
 const VERDICT_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// A process that is starting a child shares its last group's listener with it until the `exec`.
+const REBIND_TIME: Duration = Duration::from_secs(1);
 
 /// What the layers below need set up before the group counts as formed.
 pub(crate) struct Needs<'a> {
@@ -30,6 +34,8 @@ pub(crate) struct Needs<'a> {
     pub(crate) neighbours: Vec<usize>,
     /// The bytes of shared memory for so many ranks.
     pub(crate) memory_size: fn(usize) -> usize,
+    /// What tells a neighbour, on a control connection, that the group has failed.
+    pub(crate) failure_frame: fn(Cause) -> Vec<u8>,
     /// Asked regularly. An error ends the rendezvous.
     pub(crate) interrupt: &'a dyn Fn() -> Result<()>,
 }
@@ -50,11 +56,13 @@ pub(crate) struct Formed {
     pub(crate) credentials: Credentials,
     /// The control connections that this rank opened.
     pub(crate) dialled: Vec<(usize, Line)>,
-    /// This machine's memory, and the number of ranks that it was sized for.
-    pub(crate) memory: Option<(SharedMemory, usize)>,
+    pub(crate) memory: Memory,
 }
 
-/// Succeeds on every rank or on none, unless rank 0 dies while it gives the verdict.
+/// This machine's memory, and the number of ranks that it was sized for.
+type Memory = Option<(SharedMemory, usize)>;
+
+/// If it fails on one rank, then on every other it fails too, or the group fails at once.
 pub(crate) fn form(settings: &Settings, arrival: Arrival<'_>, needs: &Needs<'_>) -> Result<Formed> {
     let mut formation = Formation::new(settings, needs)?;
     let deadline = formation.deadline;
@@ -65,17 +73,12 @@ pub(crate) fn form(settings: &Settings, arrival: Arrival<'_>, needs: &Needs<'_>)
             formation.attend(&|| venue::read_card(settings, name, deadline))
         }
         Arrival::Named(name) => {
-            let venue = loop {
-                match Venue::open(settings, name, deadline)? {
-                    Some(venue) => break venue,
-                    None if deadline.has_passed() => {
-                        return Err(Error::Busy(
-                            "another group is still forming on this port".into(),
-                        ));
-                    }
-                    None => drop(formation.next_event(SLICE)?),
-                }
-            };
+            if matches!(settings.place, Place::Store { .. })
+                && let Ok(card) = venue::read_card(settings, name, deadline)
+            {
+                formation.yield_to_holder(&card)?;
+            }
+            let venue = formation.open_venue(settings, name)?;
             let formed = formation.host(venue);
             venue::withdraw_card(settings, name);
             formed
@@ -93,7 +96,9 @@ pub(super) struct Formation<'a> {
     interface: Option<IpAddr>,
     /// Events from ranks that are a step ahead of this one.
     early: Vec<(Line, Event)>,
+    /// Control connections that are opening, and that are open.
     dials: HashMap<Line, usize>,
+    dialled: Vec<(usize, Line)>,
 }
 
 impl<'a> Formation<'a> {
@@ -117,7 +122,26 @@ impl<'a> Formation<'a> {
             interface: settings.interface.as_deref().map(venue::interface_address).transpose()?,
             early: Vec::new(),
             dials: HashMap::new(),
+            dialled: Vec::new(),
         })
+    }
+
+    fn open_venue(&mut self, settings: &Settings, name: &str) -> Result<Venue> {
+        let mut rebind_by = None;
+        loop {
+            match Venue::open(settings, name, self.deadline)? {
+                Opening::Open(venue) => return Ok(venue),
+                Opening::NotOurTurn if self.deadline.has_passed() => {
+                    return Err(Error::Busy("another group is still forming on this port".into()));
+                }
+                Opening::Taken(advice)
+                    if rebind_by.get_or_insert(self.deadline.at_most(REBIND_TIME)).has_passed() =>
+                {
+                    return Err(Error::Config(advice));
+                }
+                _ => drop(self.next_event(SLICE)?),
+            }
+        }
     }
 
     fn host(self, venue: Venue) -> Result<Formed> {
@@ -137,11 +161,31 @@ impl<'a> Formation<'a> {
 
     fn attend(mut self, read_card: &dyn Fn() -> io::Result<Card>) -> Result<Formed> {
         let seat = self.find_seat(read_card)?;
-        let Notice::Plan(plan) = self.notice(&seat, None)? else { return Err(seat.lost()) };
+        let (roster, credentials, memory) =
+            self.see_through(&seat).inspect_err(|error| self.explain(&seat, error))?;
+        let Self { mut switchboard, early, dialled, .. } = self;
+        switchboard.detach(seat.line);
+        switchboard.put_back(early);
+        Ok(Formed { roster, switchboard, credentials, dialled, memory })
+    }
+
+    /// Says why this rank is about to hang up, so that nobody takes that for its death.
+    fn explain(&mut self, seat: &Seat, error: &Error) {
+        let cause = match error {
+            Error::Failed { call: RENDEZVOUS, cause } => cause.clone(),
+            _ => Cause::Aborted { peer: self.applicant.peer.clone(), reason: error.to_string() },
+        };
+        self.switchboard.send(seat.line, &Report::Failed(cause.clone()));
+        self.switchboard.detach(seat.line);
+        self.switchboard.send_to_all(&(self.needs.failure_frame)(cause));
+    }
+
+    fn see_through(&mut self, seat: &Seat) -> Result<(Roster, Credentials, Memory)> {
+        let Notice::Plan(plan) = self.notice(seat, None)? else { return Err(seat.lost()) };
         let credentials = Credentials { generation: plan.generation, ..seat.credentials.clone() };
-        let address = self.open_doors(&seat, &plan, &credentials)?;
+        let address = self.open_doors(seat, &plan, &credentials)?;
         self.switchboard.send(seat.line, &Report::Listening(address));
-        let Notice::Roster(mut roster) = self.notice(&seat, None)? else { return Err(seat.lost()) };
+        let Notice::Roster(mut roster) = self.notice(seat, None)? else { return Err(seat.lost()) };
 
         let rank = self.applicant.peer.rank;
         for &neighbour in &self.needs.neighbours {
@@ -149,7 +193,6 @@ impl<'a> Formation<'a> {
             let line = self.switchboard.dial(door, credentials.clone(), Claim::Control { rank });
             self.dials.insert(line, neighbour);
         }
-        let dialled = self.dials.iter().map(|(&line, &rank)| (rank, line)).collect();
         let sharers: Vec<_> =
             roster.beside(rank).filter(|&rank| roster.members[rank].shares_memory).collect();
         let (memory, fd) = self.share_memory(&sharers, &roster, &credentials)?;
@@ -158,16 +201,11 @@ impl<'a> Formation<'a> {
             roster: &roster,
             shares_memory: memory.is_some() || sharers == [rank],
         };
-        let Notice::Go { unshared } = self.notice(&seat, Some(&offer))? else {
+        let Notice::Go { unshared } = self.notice(seat, Some(&offer))? else {
             return Err(seat.lost());
         };
         unshared.into_iter().for_each(|rank| roster.members[rank].shares_memory = false);
-
-        let Self { mut switchboard, early, .. } = self;
-        switchboard.detach(seat.line);
-        switchboard.put_back(early);
-        let memory = memory.map(|memory| (memory, sharers.len()));
-        Ok(Formed { roster, switchboard, credentials, dialled, memory })
+        Ok((roster, credentials, memory.map(|memory| (memory, sharers.len()))))
     }
 
     /// A rank advertises the address with which it reached the coordinator.
@@ -186,7 +224,7 @@ impl<'a> Formation<'a> {
         let reached_with = self.switchboard.socket(seat.line).and_then(Socket::local_address);
         let reached_with = reached_with.map(|address| address.ip()).filter(|ip| !ip.is_loopback());
         let ip = self.interface.or(plan.gateway.map(|gateway| reached_with.unwrap_or(gateway)));
-        let ip = ip.unwrap_or(Ipv4Addr::LOCALHOST.into());
+        let ip = ip.filter(|_| !plan.one_machine).unwrap_or(Ipv4Addr::LOCALHOST.into());
         let listener = venue::listen(ip, 0).context(format_args!("listen on {ip}"))?;
         let address = listener.local_address();
         self.switchboard.listen(listener, credentials.clone()).context("listen for ranks")?;
@@ -269,13 +307,14 @@ impl<'a> Formation<'a> {
                         let _ = socket.send_fd(fd.as_fd());
                     }
                 }
-                (Some((line, Event::Connected)), Some(_)) => drop(self.dials.remove(&line)),
+                (Some((line, Event::Connected)), Some(_)) => {
+                    self.dialled.extend(self.dials.remove(&line).map(|rank| (rank, line)));
+                }
                 (Some((line, Event::Closed(hangup))), Some(offer))
                     if self.dials.contains_key(&line) =>
                 {
-                    let peer = offer.roster.peer(self.dials[&line]);
-                    self.switchboard
-                        .send(seat.line, &Report::Failed(self.unreachable(peer, &hangup)));
+                    let cause = self.unreachable(offer.roster, self.dials[&line], &hangup);
+                    self.switchboard.send(seat.line, &Report::Failed(cause));
                 }
                 (other, _) => self.early.extend(other),
             }
@@ -294,9 +333,13 @@ impl<'a> Formation<'a> {
         }
     }
 
-    fn unreachable(&self, peer: Peer, hangup: &Hangup) -> Cause {
+    fn unreachable(&self, roster: &Roster, rank: usize, hangup: &Hangup) -> Cause {
+        let (from, peer) = (self.applicant.peer.rank, roster.peer(rank));
+        if hangup.is_absence() && roster.members[from].machine == roster.members[rank].machine {
+            return Cause::Died { peer };
+        }
         let detail = format!("{hangup}; ALLHANDS_INTERFACE chooses the network that ranks use");
-        Cause::Unreachable { from: self.applicant.peer.rank, peer, detail }
+        Cause::Unreachable { from, peer, detail }
     }
 
     pub(super) fn next_event(&mut self, timeout: Duration) -> Result<Option<(Line, Event)>> {
@@ -312,7 +355,7 @@ impl<'a> Formation<'a> {
     }
 
     pub(super) fn failed(cause: Cause) -> Error {
-        Error::Failed { call: CallId::unnumbered("rendezvous"), cause }
+        Error::Failed { call: RENDEZVOUS, cause }
     }
 }
 

@@ -22,9 +22,11 @@ mod venue;
 pub(crate) use environment::{Explicit, Place, Settings, resolve};
 pub(crate) use file_store::FileStore;
 pub(crate) use formation::{Arrival, Needs, form};
-pub(crate) use frame::decode;
+pub(crate) use frame::{decode, encode};
 pub(crate) use handshake::{Claim, Credentials, Lane};
 pub(crate) use lookup::lookup;
+#[cfg(test)]
+pub(crate) use roster::Member;
 pub(crate) use roster::{Roster, this_process};
 pub(crate) use secret::digest;
 pub use store::Store;

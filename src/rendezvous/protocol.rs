@@ -54,6 +54,7 @@ pub(crate) enum Notice {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Plan {
     pub(crate) generation: u128,
+    pub(crate) one_machine: bool,
     pub(crate) needs_tcp: bool,
     /// Where other hosts reached the coordinator, which is the address for ranks on its host.
     pub(crate) gateway: Option<IpAddr>,

@@ -10,6 +10,7 @@ use super::handshake::{Claim, Credentials};
 use super::protocol::{Notice, Report};
 use super::switchboard::{Event, Hangup, Line};
 use super::venue::Card;
+use crate::deadline::Deadline;
 use crate::error::{Cause, Error, Peer, Result, Seconds, warn};
 use crate::sys::Endpoint;
 
@@ -17,6 +18,8 @@ use crate::sys::Endpoint;
 const HEAD_START: Duration = Duration::from_millis(250);
 /// The kernel's own retries grow far apart, so a silent address is dialled afresh.
 const REDIAL_AFTER: Duration = Duration::from_secs(10);
+/// How long rank 0 gives the address on a card that it is about to replace.
+const HOLDER_TIME: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(200);
 const FIRST_WARNING: Duration = Duration::from_secs(10);
 
@@ -86,7 +89,7 @@ impl Formation<'_> {
                 Some((index, Event::Connected)) => {
                     let Attempt { line, credentials, endpoint, .. } = attempts.swap_remove(index);
                     attempts.drain(..).for_each(|other| drop(self.switchboard.detach(other.line)));
-                    if let Some(coordinator) = self.apply(line)? {
+                    if let Some(coordinator) = self.apply(line, self.deadline)? {
                         return Ok(Seat { line, credentials, coordinator });
                     }
                     detail = format!("which stopped answering at {endpoint}");
@@ -107,6 +110,8 @@ impl Formation<'_> {
             }
 
             if self.deadline.has_passed() {
+                // To a rank that comes late, a failed rendezvous looks like one yet to begin.
+                detail.push_str("; if rank 0 has given up already, its own error says why");
                 return Err(Self::failed(Cause::NoCoordinator {
                     detail,
                     waited: self.started.elapsed(),
@@ -123,11 +128,36 @@ impl Formation<'_> {
         }
     }
 
+    /// For rank 0: fails if the author of `card` still holds a rendezvous, which replacing its card
+    /// would wreck.
+    pub(super) fn yield_to_holder(&mut self, card: &Card) -> Result<()> {
+        let Ok(credentials) = card.credentials(self.token) else { return Ok(()) };
+        let dial =
+            |endpoint| self.switchboard.dial(endpoint, credentials.clone(), Claim::Rendezvous);
+        let mut lines: Vec<_> = card.endpoints().map(dial).collect();
+        let deadline = self.deadline.at_most(HOLDER_TIME);
+        while !lines.is_empty() && !deadline.has_passed() {
+            match self.next_event(deadline.remaining())? {
+                Some((_, Event::Closed(Hangup::Refused(refusal)))) => {
+                    return Err(Error::Refused(refusal));
+                }
+                Some((line, Event::Closed(_))) => lines.retain(|&open| open != line),
+                Some((line, _)) => {
+                    self.apply(line, Deadline::after(HOLDER_TIME))?;
+                    break;
+                }
+                None => {}
+            }
+        }
+        lines.into_iter().for_each(|line| drop(self.switchboard.detach(line)));
+        Ok(())
+    }
+
     /// Asks for a seat. Gives `None` if the coordinator went away before it answered.
-    fn apply(&mut self, line: Line) -> Result<Option<Peer>> {
+    fn apply(&mut self, line: Line, deadline: Deadline) -> Result<Option<Peer>> {
         self.switchboard.send(line, &Report::Join(self.applicant.clone()));
-        while !self.deadline.has_passed() {
-            match self.next_event(self.deadline.remaining())? {
+        while !deadline.has_passed() {
+            match self.next_event(deadline.remaining())? {
                 Some((from, Event::Frame(body))) if from == line => match frame::decode(&body) {
                     Some(Notice::Welcome { coordinator }) => return Ok(Some(coordinator)),
                     Some(Notice::Refused(refusal)) => return Err(Error::Refused(refusal)),

@@ -147,6 +147,14 @@ impl Switchboard {
         }
     }
 
+    /// Sends to every connection that carries frames.
+    pub(crate) fn send_to_all(&mut self, frame: &[u8]) {
+        let framed =
+            self.connections.iter().filter(|(_, open)| matches!(open.phase, Phase::Framed));
+        let lines: Vec<_> = framed.map(|(&line, _)| line).collect();
+        lines.into_iter().for_each(|line| self.send_encoded(line, frame));
+    }
+
     pub(crate) fn socket(&self, line: Line) -> Option<&Socket> {
         self.connections.get(&line).map(|connection| &connection.socket)
     }

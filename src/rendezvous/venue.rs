@@ -55,22 +55,41 @@ pub(crate) struct Venue {
     pub(super) turn: Option<PortTurn>,
 }
 
+pub(super) enum Opening {
+    Open(Venue),
+    /// Another group of this process is forming on the same port.
+    NotOurTurn,
+    /// Something else listens there, and what to do about it.
+    Taken(String),
+}
+
 impl Venue {
-    /// Gives `None` while another group of this process is forming on the same port.
-    pub(super) fn open(
-        settings: &Settings,
-        name: &str,
-        deadline: Deadline,
-    ) -> Result<Option<Self>> {
+    pub(super) fn open(settings: &Settings, name: &str, deadline: Deadline) -> Result<Opening> {
         let venue = match &settings.place {
-            Place::Local => Self::on_this_host(local_card(settings, name)).map_err(|error| {
-                Error::Config(format!("duplicate rank 0 in job {:?}: {error}", settings.job))
-            })?,
+            Place::Local => match Self::on_this_host(local_card(settings, name)) {
+                Err(error) if is_taken(&error) => {
+                    let job = &settings.job;
+                    return Ok(Opening::Taken(format!(
+                        "duplicate rank: job {job:?} has a rank 0 on this host already"
+                    )));
+                }
+                venue => venue?,
+            },
             Place::Address { host, port } => {
-                let Some(turn) = PortTurn::take(*port, name) else { return Ok(None) };
+                let Some(turn) = PortTurn::take(*port, name) else {
+                    return Ok(Opening::NotOurTurn);
+                };
                 let card = Card { local: Some(random()), ..address_card(name, Vec::new()) };
                 let mut venue = Self::on_this_host(card)?;
-                venue.listeners.push(listen_at(settings, host, *port)?);
+                match listen_at(settings, host, *port) {
+                    Err(error) if is_taken(&error) => {
+                        return Ok(Opening::Taken(format!(
+                            "rank 0 cannot listen on {host}:{port}: the port is in use by another job or a \
+                             duplicate rank 0; give this job a MASTER_PORT of its own"
+                        )));
+                    }
+                    listener => venue.listeners.push(listener?),
+                }
                 Self { turn: Some(turn), ..venue }
             }
             Place::Store { store, carries_secret } => {
@@ -93,7 +112,7 @@ impl Venue {
                 venue
             }
         };
-        Ok(Some(venue))
+        Ok(Opening::Open(venue))
     }
 
     /// Listens on this host, and on a free port of `bound`, which others reach at `reachable`.
@@ -183,13 +202,11 @@ fn listen_at(settings: &Settings, host: &str, port: u16) -> Result<Socket> {
             _ => Err(error),
         }),
     };
-    match listener {
-        Err(error) if error.kind() == ErrorKind::AddrInUse => Err(Error::Config(format!(
-            "rank 0 cannot listen on {host}:{port}: the port is in use by another job or a \
-             duplicate rank 0; give this job a MASTER_PORT of its own"
-        ))),
-        other => other.context(format_args!("listen on {host}:{port}")),
-    }
+    listener.context(format_args!("listen on {host}:{port}"))
+}
+
+fn is_taken(error: &Error) -> bool {
+    matches!(error, Error::Io { error, .. } if error.kind() == ErrorKind::AddrInUse)
 }
 
 /// `::` takes IPv4 too, and stands for `0.0.0.0` on a host without IPv6.

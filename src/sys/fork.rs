@@ -92,7 +92,8 @@ extern "C" fn in_child() {
     DEPTH.fetch_add(1, Ordering::Relaxed);
     // The numbers stay taken, so that a stray drop in the child cannot close someone else's file.
     if let Ok(inert) = rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC) {
-        for &fd in lock(&PRIVATE_FDS).iter() {
+        // The child may close and reuse them, so its own children must leave them alone.
+        for fd in std::mem::take(&mut *lock(&PRIVATE_FDS)) {
             // SAFETY: `fd` is open and owned by a `PrivateFd`, and stays open.
             unsafe { libc::dup3(inert.as_raw_fd(), fd, libc::O_CLOEXEC) };
         }
