@@ -5,16 +5,20 @@ mod census;
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::process::Command;
+use std::time::Duration;
 use std::{env, fs};
 
 use self::census::{Census, Member};
 use super::gpus::{self, Inventory};
+use crate::deadline::Deadline;
 use crate::error::{Error, Result};
 use crate::launch::{Launch, Outcome};
 use crate::rendezvous::environment::{Explicit, Finding, explain};
 use crate::rendezvous::variables::Variables;
+use crate::rendezvous::{Place, Settings, lookup};
 use crate::{Group, ReduceOp};
 
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
 /// Enough elements to take the paths for large messages, and odd to reach their last piece.
 const TEST_LENGTHS: [usize; 2] = [1, 300_007];
 
@@ -25,7 +29,7 @@ pub(super) fn doctor(itself: &[OsString], is_probe: bool) -> Result<u8> {
     }
     let (settings, findings) = explain(Explicit::default(), Variables::of_process());
     let inventory = gpus::inventory();
-    let description = describe(&findings, &inventory);
+    let description = describe(&findings, settings.as_ref().ok(), &inventory);
     let settings = settings.inspect_err(|_| print(&description))?;
     // One description speaks for a healthy group. Any other rank's shows only if it cannot join.
     let say = |text: &str| {
@@ -64,8 +68,8 @@ pub(super) fn doctor(itself: &[OsString], is_probe: bool) -> Result<u8> {
     group.destroy().map(|()| 0)
 }
 
-fn describe(findings: &[Finding], inventory: &Inventory) -> String {
-    let settings = findings.iter().map(|Finding { setting, value, source }| {
+fn describe(findings: &[Finding], settings: Option<&Settings>, inventory: &Inventory) -> String {
+    let sources = findings.iter().map(|Finding { setting, value, source }| {
         let source = match source.as_str() {
             "" => String::new(),
             "default" => " (default)".to_owned(),
@@ -73,20 +77,33 @@ fn describe(findings: &[Finding], inventory: &Inventory) -> String {
         };
         (setting.to_string(), format!("{value}{source}"))
     });
-    let addresses = match if_addrs::get_if_addrs() {
+    let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    [
+        format!("allhands {} on {host}\n", env!("CARGO_PKG_VERSION")),
+        section("Settings", sources),
+        section("Addresses", describe_addresses(settings)),
+        section("CUDA", describe_cuda(inventory)),
+    ]
+    .concat()
+}
+
+/// This host's addresses, and what it takes rank 0's to be.
+fn describe_addresses(settings: Option<&Settings>) -> Vec<(String, String)> {
+    let mut rows = match if_addrs::get_if_addrs() {
         Ok(interfaces) => {
             interfaces.iter().map(|one| (one.name.clone(), one.ip().to_string())).collect()
         }
         Err(error) => vec![("unknown".to_owned(), error.to_string())],
     };
-    let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
-    [
-        format!("allhands {} on {host}\n", env!("CARGO_PKG_VERSION")),
-        section("Settings", settings),
-        section("Addresses", addresses),
-        section("CUDA", describe_cuda(inventory)),
-    ]
-    .concat()
+    rows.sort();
+    if let Some(Settings { place: Place::Address { host, port }, one_host: false, .. }) = settings {
+        let found = match lookup(host, *port, Deadline::after(LOOKUP_TIMEOUT)) {
+            Ok(addresses) => addresses.iter().map(ToString::to_string).collect(),
+            Err(error) => vec![error.to_string()],
+        };
+        rows.push(("rank 0".to_owned(), found.join(", ")));
+    }
+    rows
 }
 
 fn describe_cuda(inventory: &Inventory) -> Vec<(String, String)> {

@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::io::ErrorKind;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use super::accelerate::{Config, Devices};
 use super::{gpus, note};
 use crate::call::MAX_RANKS;
 use crate::error::{Error, Result};
-use crate::launch::Launch;
+use crate::launch::{Launch, Outcome};
 use crate::rendezvous::variables::{Variables, parse_host, parse_seconds};
 
 /// torchrun's default, for jobs of several hosts.
@@ -93,14 +93,17 @@ pub(super) fn run(arguments: Arguments) -> Result<u8> {
         };
         command
     });
-    // A shell's codes for a program that is missing or cannot be run.
-    let code = match &outcome {
-        Err(Error::Io { error, .. }) if error.kind() == ErrorKind::NotFound => 127,
-        Err(Error::Io { error, .. }) if error.kind() == ErrorKind::PermissionDenied => 126,
-        _ => return Ok(outcome?.report()),
-    };
-    outcome.map(drop).unwrap_or_else(|error| note(&error.to_string()));
-    Ok(code)
+    outcome.map(Outcome::report).or_else(|error| {
+        // A shell's codes for a program that is missing or cannot be run.
+        let code = match &error {
+            Error::Io { error, .. } if error.kind() == ErrorKind::NotFound => 127,
+            Error::Io { error, .. } if error.kind() == ErrorKind::PermissionDenied => 126,
+            _ => return Err(error),
+        };
+        let is_script = Path::new(&arguments.command[0]).extension() == Some("py".as_ref());
+        note(&format!("{error}{}", if is_script { "; put `python` before a script" } else { "" }));
+        Ok(code)
+    })
 }
 
 fn ranks_per_node(arguments: &Arguments, config: &Config) -> Result<Vec<usize>> {

@@ -36,7 +36,8 @@ impl Children {
     pub(crate) fn new(count: usize) -> io::Result<Self> {
         make_room_for_files(count + 64);
         let guard = Command::new("/bin/sh")
-            .args(["-c", GUARD, "allhands-guard", &count.to_string()])
+            // Its command line must not match a `pkill -f allhands` that is aimed at the owner.
+            .args(["-c", GUARD, "guard", &count.to_string()])
             .env_clear()
             .process_group(0)
             .stdin(Stdio::piped())

@@ -36,6 +36,8 @@ struct Source {
     unsent: Vec<u8>,
     /// When an unfinished line is shown anyway.
     due: Option<Deadline>,
+    /// Its unfinished line was ended to make way for another's.
+    was_cut: bool,
 }
 
 pub(super) struct Relay {
@@ -68,6 +70,7 @@ impl Relay {
                 pipe: Some(pipe),
                 unsent: Vec::new(),
                 due: None,
+                was_cut: false,
             });
             io::Result::Ok(writer)
         };
@@ -159,15 +162,19 @@ impl Relay {
         let open_line = self.open_line.take();
         if let Some(other) = open_line.filter(|&other| other != index) {
             self.write(self.sources[other].stream, b"\n");
+            self.sources[other].was_cut = true;
         }
         let source = &mut self.sources[index];
         source.due = None;
         let rest = source.unsent.split_off(length);
         let mut text = mem::replace(&mut source.unsent, rest);
+        if mem::take(&mut source.was_cut) && text.starts_with(b"\n") {
+            text.remove(0);
+        }
         if self.tag {
             text = tagged(&text, source.rank, open_line == Some(index));
         }
-        self.open_line = (!text.ends_with(b"\n")).then_some(index);
+        self.open_line = text.last().is_some_and(|&byte| byte != b'\n').then_some(index);
         self.write(self.sources[index].stream, &text);
     }
 

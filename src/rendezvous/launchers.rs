@@ -50,7 +50,10 @@ impl Launcher {
     /// The launchers that give this process a rank, in order of precedence.
     pub(crate) fn detect(variables: Variables<'_>) -> Vec<Self> {
         let step = variables.number::<u32>("SLURM_STEP_ID").ok().flatten();
-        let in_step = step.is_some_and(|step| step < FIRST_SPECIAL_STEP);
+        // The shell of `srun --pty bash` is a place to start jobs from, not a rank.
+        let is_shell =
+            variables.is_set("SLURM_PTY_PORT") && matches!(Self::Slurm.size(variables), Ok(1));
+        let in_step = step.is_some_and(|step| step < FIRST_SPECIAL_STEP) && !is_shell;
         let applies = |launcher: &Self| match launcher {
             Self::Torchrun => variables.is_set("TORCHELASTIC_RUN_ID"),
             // `srun --mpi=pmi2` sets MPICH's rank too, but Slurm's own variables say more.

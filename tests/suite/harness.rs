@@ -106,8 +106,12 @@ fn a_delayed_rank_starts_late() {
 
 #[test]
 fn a_panic_in_a_rank_fails_the_test() {
-    let message =
-        panic_message(|| drop(testing::run(2, |group| Ok(assert_eq!(group.rank(), 0, "not me")))));
+    let message = panic_message(|| {
+        drop(testing::run(2, |group| {
+            assert_eq!(group.rank(), 0, "not me");
+            Ok(())
+        }))
+    });
     assert!(message.contains("rank 1 panicked") && message.contains("not me"), "{message}");
 }
 

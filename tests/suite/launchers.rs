@@ -152,6 +152,7 @@ fn check_two_hosts(cluster: &Cluster, launcher: &str, pass: fn(&str, &str) -> St
     assert!(!lost.says("set MASTER_ADDR").says(pass("NAME", "VALUE").trim()).status.success());
     let master = pass("MASTER_ADDR", &Network::address(0)) + &pass("MASTER_PORT", "29500");
     let finished = cluster.run(&format!("{launcher} {master} {DOCTOR}"));
+    finished.says("rank 0 10.77.0.1:29500");
     finished.exited(0).says("second rank 2").says("all 3 ranks passed");
 }
 

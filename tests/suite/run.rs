@@ -9,7 +9,7 @@ use allhands::launch::{self, Launch, Outcome};
 use allhands::testing::Network;
 use rustix::process::Signal;
 
-use crate::command::{ALLHANDS, allhands, finish, run_script, start};
+use crate::command::{ALLHANDS, allhands, eventually, finish, run_script, start};
 use crate::harness::{assert_ends, network};
 
 #[test]
@@ -47,6 +47,12 @@ fn lines_stay_whole_and_are_tagged_on_request() {
             == (0..9).map(|index| line(index / 3)).collect::<Vec<_>>()
     );
     assert!(finished.stderr.contains("[rank 2] end\n"));
+}
+
+#[test]
+fn a_progress_bar_shows_before_its_line_ends() {
+    let launcher = start(&mut run_script("-n 1", r"printf 'first\n\r50%%'; sleep 600"));
+    assert!(eventually(|| launcher.lines(1).get(1).cloned()).unwrap().ends_with("50%"));
 }
 
 #[test]

@@ -49,6 +49,12 @@ fn no_source_and_a_slurm_allocation_are_groups_of_one() {
 }
 
 #[test]
+fn an_interactive_slurm_shell_is_no_launcher() {
+    let shell = format!("{SLURM} SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1 SLURM_PTY_PORT=4000");
+    assert_eq!(resolve_in(Explicit::default(), &shell).1[0].value, "none");
+}
+
+#[test]
 fn mistakes_name_the_variable() {
     for (environment, expected) in [
         ("RANK=0", "RANK is set but WORLD_SIZE is not"),
