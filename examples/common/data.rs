@@ -37,8 +37,11 @@ impl Dataset {
         let load = |set: &str| -> Result<Self> {
             let (shape, pixels) = read_idx(directory, &format!("{set}-images-idx3-ubyte"), 3)?;
             let (_, labels) = read_idx(directory, &format!("{set}-labels-idx1-ubyte"), 1)?;
-            if labels.len() != shape[0] || labels.iter().any(|&label| usize::from(label) >= CLASSES) {
-                return Err(format!("the {set} set needs one label from 0 to 9 for each image").into());
+            if labels.len() != shape[0] || labels.iter().any(|&label| usize::from(label) >= CLASSES)
+            {
+                return Err(
+                    format!("the {set} set needs one label from 0 to 9 for each image").into()
+                );
             }
             let pixels = pixels.iter().map(|&pixel| f32::from(pixel) / 255.0).collect();
             Ok(Self { features: shape[1] * shape[2], pixels, labels })
@@ -93,7 +96,8 @@ fn read_idx(directory: &Path, name: &str, dimensions: usize) -> Result<(Vec<usiz
     let parse = || {
         let rest = bytes.strip_prefix(&[0, 0, 8, dimensions as u8])?;
         let (extents, data) = rest.split_at_checked(4 * dimensions)?;
-        let shape: Vec<_> = extents.as_chunks().0.iter().map(|&word| u32::from_be_bytes(word) as usize).collect();
+        let shape: Vec<_> =
+            extents.as_chunks().0.iter().map(|&word| u32::from_be_bytes(word) as usize).collect();
         let len = shape.iter().try_fold(1usize, |len, &extent| len.checked_mul(extent))?;
         (len > 0 && len == data.len()).then(|| (shape, data.to_vec()))
     };

@@ -6,5 +6,15 @@
 pub mod data;
 pub mod model;
 
+use std::process::ExitCode;
+
 /// Any error, from any thread.
 pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+/// Shows an error as a sentence, where returning it from `main` would show its fields.
+pub fn exit(result: Result<ExitCode>) -> ExitCode {
+    result.unwrap_or_else(|error| {
+        eprintln!("error: {error}");
+        ExitCode::FAILURE
+    })
+}

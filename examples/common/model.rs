@@ -25,8 +25,12 @@ impl Model {
             };
             (0..inputs * outputs).map(|_| uniform() * (6.0 / inputs as f32).sqrt()).collect()
         };
-        let weights =
-            [layer(features, HIDDEN), vec![0.0; HIDDEN], layer(HIDDEN, CLASSES), vec![0.0; CLASSES]];
+        let weights = [
+            layer(features, HIDDEN),
+            vec![0.0; HIDDEN],
+            layer(HIDDEN, CLASSES),
+            vec![0.0; CLASSES],
+        ];
         Self { velocity: zeros_like(&weights), weights }
     }
 
@@ -64,7 +68,8 @@ impl Model {
         for ((weights, velocity), grads) in zip(&mut self.weights, &mut self.velocity).zip(grads) {
             for ((weight, velocity), grad) in zip(weights, velocity).zip(grads) {
                 // The velocity of an idle weight decays into subnormal numbers, which are slow.
-                *velocity = if velocity.abs() > 1e-20 { MOMENTUM * *velocity + grad } else { *grad };
+                *velocity =
+                    if velocity.abs() > 1e-20 { MOMENTUM * *velocity + grad } else { *grad };
                 *weight -= learning_rate * *velocity;
             }
         }

@@ -71,7 +71,7 @@ impl Format for F16 {
 
 #[inline(always)]
 fn by_eights<A: Pod, B: Pod, const N: usize>(from: [A; N], f: impl Fn([A; 8]) -> [B; 8]) -> [B; N] {
-    const { assert!(N == 1 || N % 8 == 0) };
+    const { assert!(N == 1 || N.is_multiple_of(8)) };
     let mut to = [Zeroable::zeroed(); N];
     if N == 1 {
         to[0] = f([from[0]; 8])[0];

@@ -16,3 +16,7 @@ pub use loss_scale::LossScaler;
 pub use metrics::Metrics;
 pub use moments::Moments;
 pub use shard::Shard;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/trainer.md")]
+struct Guide;

@@ -1,7 +1,10 @@
 //! The integration tests, as one program so that they link once.
 
+mod allocation;
 #[cfg(feature = "cli")]
 mod bench;
+#[cfg(feature = "candle")]
+mod candle;
 mod collectives;
 #[cfg(feature = "cli")]
 mod command;
@@ -9,6 +12,7 @@ mod command;
 mod cuda;
 #[cfg(feature = "cli")]
 mod doctor;
+mod gradients;
 mod harness;
 #[cfg(feature = "cli")]
 mod launchers;
@@ -17,3 +21,4 @@ mod reference;
 #[cfg(feature = "cli")]
 mod run;
 mod threads;
+mod trainer;
