@@ -4,11 +4,13 @@ use std::io::{self, Read, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use rustix::process::{self, Pid, Signal};
 
+use crate::deadline::Deadline;
 use crate::sys::make_room_for_files;
-use crate::sys::spawn::{await_exit, detach_from_terminal};
+use crate::sys::spawn::{await_exit, detach_from_terminal, is_still};
 
 /// Leads the children's process group, and kills it when its input ends, which the kernel sees to
 /// however the owner dies. A parent-death signal would miss the children's children. Each line
@@ -91,6 +93,15 @@ impl Children {
     pub(crate) fn signal(&self, slot: usize, signal: Signal) {
         if let Some(running) = &self.slots[slot] {
             let _ = process::kill_process(Pid::from_child(&running.child), signal);
+        }
+    }
+
+    /// Waits until a child that was sent SIGSTOP has stopped. Its threads run on until the one that
+    /// takes the signal is scheduled.
+    pub(crate) fn await_stop(&self, slot: usize, deadline: Deadline) {
+        let Some(running) = &self.slots[slot] else { return };
+        while !is_still(Pid::from_child(&running.child)) && !deadline.has_passed() {
+            thread::sleep(Duration::from_micros(200));
         }
     }
 

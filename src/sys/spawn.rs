@@ -30,6 +30,13 @@ pub(crate) fn await_exit(pid: Pid) {
     let _ = rustix::io::retry_on_intr(|| waitid(WaitId::Pid(pid), options));
 }
 
+/// Whether every thread of the child has stopped, or it has exited.
+pub(crate) fn is_still(pid: Pid) -> bool {
+    let changes = WaitIdOptions::STOPPED | WaitIdOptions::EXITED;
+    let options = changes | WaitIdOptions::NOWAIT | WaitIdOptions::NOHANG;
+    !matches!(waitid(WaitId::Pid(pid), options), Ok(None))
+}
+
 /// Never closed, so that a handler on another thread cannot write to a reused descriptor.
 static BELL: OnceLock<OwnedFd> = OnceLock::new();
 static PENDING: AtomicU64 = AtomicU64::new(0);

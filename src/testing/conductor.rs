@@ -270,11 +270,13 @@ impl Conductor {
                 self.signal(rank, Signal::KILL);
             }
             Action::Freeze(ranks, duration) => {
-                for rank in ranks {
-                    self.set_frozen(rank, true);
-                    self.cues.extend(
-                        duration.map(|duration| (Instant::now() + duration, Cue::Thaw, rank)),
-                    );
+                ranks.iter().for_each(|&rank| self.set_frozen(rank, true));
+                if let Some(children) = &self.children {
+                    let deadline = Deadline::after(LAST_CALL);
+                    ranks.iter().for_each(|&rank| children.await_stop(rank, deadline));
+                }
+                if let Some(end) = duration.map(|duration| Instant::now() + duration) {
+                    self.cues.extend(ranks.into_iter().map(|rank| (end, Cue::Thaw, rank)));
                 }
             }
             Action::Thaw(rank) => self.set_frozen(rank, false),
