@@ -22,7 +22,7 @@ pub(super) struct Gpu {
     pub(super) memory: u64,
 }
 
-#[cfg(any())]
+#[cfg(feature = "cuda")]
 mod with_cuda {
     use super::{Gpu, Group, Inventory, Result};
     use crate::cuda;
@@ -55,10 +55,10 @@ mod with_cuda {
         group.attach_cuda(ordinal)?.barrier()?.wait()
     }
 }
-#[cfg(any())]
+#[cfg(feature = "cuda")]
 pub(super) use with_cuda::{count, inventory, test};
 
-#[cfg(not(any()))]
+#[cfg(not(feature = "cuda"))]
 mod without_cuda {
     use super::{Group, Inventory, Result};
 
@@ -76,5 +76,5 @@ mod without_cuda {
         Err(crate::Error::Config(ABSENT.to_owned()))
     }
 }
-#[cfg(not(any()))]
+#[cfg(not(feature = "cuda"))]
 pub(super) use without_cuda::{count, inventory, test};

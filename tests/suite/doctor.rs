@@ -21,6 +21,28 @@ fn under_a_launcher_it_checks_the_group_and_reports_once() {
 }
 
 #[test]
+#[cfg(feature = "cuda")]
+fn each_gpu_gets_a_rank_and_idle_or_shared_ones_are_pointed_out() {
+    let on_three_gpus = |options: &[&str]| {
+        let mut command =
+            std::process::Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/standin/run"));
+        command
+            .env("STANDIN_DEVICES", "3")
+            .env_remove("CUDA_VISIBLE_DEVICES")
+            .env_remove("ALLHANDS_NCCL");
+        finish(command.args([ALLHANDS, "run"]).args(options).args([ALLHANDS, "doctor"]))
+    };
+    let all = on_three_gpus(&[]);
+    all.exited(0)
+        .says("GPUs 3 visible")
+        .says("/libnccl.so.2")
+        .says("all 3 ranks passed NCCL passed");
+    assert!(!all.stdout.contains("Warnings"));
+    on_three_gpus(&["-n", "2"]).exited(0).says("no rank would use GPU 2 on");
+    on_three_gpus(&["-n", "4"]).exited(0).says("NCCL skipped: ranks 0, 3 would share");
+}
+
+#[test]
 fn it_shows_what_it_knew_before_a_mistake() {
     let finished = finish(allhands("doctor").envs([("RANK", "1"), ("WORLD_SIZE", "2")]));
     finished.exited(2).says("rank 1 (from RANK)").says("set MASTER_ADDR");

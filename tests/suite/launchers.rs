@@ -192,6 +192,7 @@ fn mpich_on_two_hosts() {
 
 /// Two nodes that are named by their addresses, so that the host list needs no name server.
 fn start_slurm(cluster: &Cluster) -> [Running; 3] {
+    assert!(rustix::process::geteuid().is_root(), "Slurm's daemons need root");
     let (home, controller) = (cluster.home.path().display(), Network::address(0));
     let (subnet, _) = controller.rsplit_once('.').unwrap();
     let configuration = format!(
