@@ -21,7 +21,7 @@ const ORANGE: RGBColor = RGBColor(0xee, 0x63, 0x1f);
 const BLUE: RGBColor = RGBColor(0x3b, 0x82, 0xd9);
 const TEAL: RGBColor = RGBColor(0x1f, 0xa3, 0x92);
 const VIOLET: RGBColor = RGBColor(0x98, 0x6a, 0xdc);
-const SLATE: RGBColor = RGBColor(0x8b, 0x94, 0x9e);
+const GOLD: RGBColor = RGBColor(0xb8, 0x9b, 0x2e);
 
 type Canvas<'a> = DrawingArea<SVGBackend<'a>, Shift>;
 
@@ -38,9 +38,8 @@ struct Panel {
     title: String,
     lines: Vec<Line>,
     range: Range<f64>,
+    /// The one at zero is drawn more strongly.
     ticks: Vec<(f64, String)>,
-    /// The tick that is drawn more strongly.
-    baseline: f64,
 }
 
 /// `summaries` are those of one case, at least one.
@@ -55,6 +54,8 @@ pub fn draw(summaries: &[Summary]) -> Result<String> {
             &TextStyle { font: title, ..style(19.0, INK, HPos::Left) },
             (8, 18),
         )?;
+        let note = "Higher is better. Near cores share a cache, and far ones do not.";
+        canvas.draw_text(note, &style(13.0, INK, HPos::Left), (SIZE.0 as i32 / 2 + 8, 19))?;
         let (left, right) = canvas.margin(44, 0, 0, 0).split_horizontally(SIZE.0 / 2);
         bandwidth(fullest).draw(&left, fullest.sizes)?;
         speedup(summaries).draw(&right, fullest.sizes)?;
@@ -65,7 +66,13 @@ pub fn draw(summaries: &[Summary]) -> Result<String> {
 
 fn bandwidth(summary: &Summary) -> Panel {
     let line = |(&contender, times): (&Contender, &Vec<f64>)| Line {
-        label: contender.label().to_owned(),
+        label: match contender {
+            Contender::Allhands if summary.time_us.contains_key(&Contender::AllhandsF16) => {
+                "allhands f32"
+            }
+            _ => contender.label(),
+        }
+        .to_owned(),
         color: color(contender),
         is_bold: contender == Contender::Allhands,
         is_dashed: false,
@@ -86,7 +93,6 @@ fn bandwidth(summary: &Summary) -> Panel {
         lines,
         range: 0.0..(most / step).ceil() * step,
         ticks: ticks.map(|tick| (tick, (tick as f32).to_string())).collect(),
-        baseline: 0.0,
     }
 }
 
@@ -117,7 +123,7 @@ fn speedup(summaries: &[Summary]) -> Panel {
         }
     }
     let extent = extent(&lines);
-    let (low, high) = (extent.start.floor().min(-1.0), extent.end.ceil().max(1.0));
+    let (low, high) = ((extent.start - 0.2).min(-1.0), (extent.end + 0.2).max(1.0));
     let tick = |power: i32| (f64::from(power), format!("{}×", 2_f64.powi(power)));
     let rival = match &comparisons[..] {
         [only] => format!("{} at each size", only.label),
@@ -131,7 +137,6 @@ fn speedup(summaries: &[Summary]) -> Panel {
         lines,
         range: low..high,
         ticks: (low as i32..=high as i32).map(tick).collect(),
-        baseline: 0.0,
     }
 }
 
@@ -147,7 +152,7 @@ impl Panel {
         let (left, top) = canvas.get_base_pixel();
 
         for (tick, label) in &self.ticks {
-            let ink = INK.mix(if *tick == self.baseline { 0.9 } else { 0.2 });
+            let ink = INK.mix(if *tick == 0.0 { 0.9 } else { 0.2 });
             chart.draw_series([PathElement::new(
                 [(across.start, *tick), (across.end, *tick)],
                 ink,
@@ -210,7 +215,7 @@ fn color(contender: Contender) -> RGBColor {
         Contender::OpenMpi4 | Contender::AllhandsF16 => BLUE,
         Contender::OpenMpi5 | Contender::AllhandsBf16 => TEAL,
         Contender::Mpich | Contender::Gloo => VIOLET,
-        Contender::IntelMpi => SLATE,
+        Contender::IntelMpi => GOLD,
     }
 }
 
