@@ -73,14 +73,19 @@ fn collectives(criterion: &mut Criterion, device: &str) {
     }
 }
 
-fn host(criterion: &mut Criterion) {
+fn devices(criterion: &mut Criterion) {
     collectives(criterion, "host");
+    #[cfg(feature = "cuda")]
+    if allhands::cuda::device_count() > 0 {
+        return collectives(criterion, "cuda");
+    }
+    eprintln!("skipped the CUDA collectives: there is no GPU");
 }
 
 criterion_group! {
     name = benches;
     // One job warms itself up.
     config = Criterion::default().warm_up_time(Duration::from_nanos(1));
-    targets = host
+    targets = devices
 }
 criterion_main!(benches);

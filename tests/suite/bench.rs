@@ -121,3 +121,31 @@ fn a_bad_option_is_named_once_and_nothing_runs() {
         assert!(output.stdout.is_empty());
     }
 }
+
+#[cfg(feature = "cuda")]
+mod on_cuda {
+    use super::*;
+
+    fn with_standin(devices: usize, arguments: &str) -> Command {
+        let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/standin/run"));
+        command.args([ALLHANDS, "bench", "--device=cuda"]).args(arguments.split_whitespace());
+        command.env("STANDIN_DEVICES", devices.to_string()).env_remove("CUDA_VISIBLE_DEVICES");
+        command
+    }
+
+    #[test]
+    fn every_collective_passes_the_check_with_a_rank_for_each_gpu() {
+        let what = "--type bf16,i32 --op sum,avg --root 1 --sizes 0,30000 --iterations 1";
+        let report = report(&mut with_standin(3, &format!("{MOVERS},{REDUCERS},barrier {what}")));
+        assert_eq!((&report["ranks"], &report["device"]), (&3.into(), &"cuda".into()));
+        let right = report["results"].as_array().unwrap().iter().filter(|row| row["wrong"] == 0);
+        assert_eq!(right.count(), (8 + 3 * 2) * 2 * 2 + 2);
+    }
+
+    #[test]
+    fn more_ranks_than_gpus_is_an_error_that_names_the_ranks() {
+        let output = with_standin(1, "-n 2").output().unwrap();
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        assert!(!output.status.success() && stderr.contains("ranks 0-1"), "{stderr}");
+    }
+}

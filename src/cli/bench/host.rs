@@ -2,43 +2,34 @@
 
 use super::case::{Case, Collective};
 use super::measure::Subject;
-use super::values::{self, Number, Pattern};
-use crate::{DType, Group, Result, Transfer, bf16, f16};
+use super::values::{self, Number, Pattern, typed};
+use crate::{Group, Result, Transfer};
 
 pub(super) fn subject(group: &Group, case: Case) -> Box<dyn Subject + '_> {
-    match case.dtype {
-        DType::F16 => Host::<f16>::boxed(group, case),
-        DType::Bf16 => Host::<bf16>::boxed(group, case),
-        DType::F32 => Host::<f32>::boxed(group, case),
-        DType::F64 => Host::<f64>::boxed(group, case),
-        DType::I8 => Host::<i8>::boxed(group, case),
-        DType::U8 => Host::<u8>::boxed(group, case),
-        DType::I32 => Host::<i32>::boxed(group, case),
-        DType::U32 => Host::<u32>::boxed(group, case),
-        DType::I64 => Host::<i64>::boxed(group, case),
-        DType::U64 => Host::<u64>::boxed(group, case),
-        DType::Bool => Host::<bool>::boxed(group, case),
+    fn boxed<T: Number>(group: &Group, case: Case) -> Box<dyn Subject + '_> {
+        Box::new(Host::<T>::new(group, case))
     }
+    typed!(case.dtype, boxed(group, case))
 }
 
-struct Host<'a, T> {
+pub(super) struct Host<'a, T> {
     group: &'a Group,
-    case: Case,
-    counts: Vec<usize>,
+    pub(super) case: Case,
+    pub(super) counts: Vec<usize>,
     given: Pattern<T>,
     expected: Pattern<T>,
-    input: Vec<T>,
+    pub(super) input: Vec<T>,
     /// Empty if the call works in place.
-    output: Vec<T>,
+    pub(super) output: Vec<T>,
 }
 
 impl<'a, T: Number> Host<'a, T> {
-    fn boxed(group: &'a Group, case: Case) -> Box<dyn Subject + 'a> {
+    pub(super) fn new(group: &'a Group, case: Case) -> Self {
         let (given, expected) = (Pattern::input(&case, 0), Pattern::result(&case, 0));
         let input = vec![T::default(); given.len()];
         let output =
             vec![T::default(); if case.collective.is_in_place() { 0 } else { expected.len() }];
-        Box::new(Self { group, case, counts: case.counts(), given, expected, input, output })
+        Self { group, case, counts: case.counts(), given, expected, input, output }
     }
 }
 

@@ -2,6 +2,8 @@
 
 mod arguments;
 mod case;
+#[cfg(feature = "cuda")]
+mod cuda;
 mod host;
 mod measure;
 mod report;
@@ -24,7 +26,11 @@ use crate::{Error, Group, ReduceOp, Result, launch};
 /// `again` is the command line that this process was started with.
 pub(super) fn bench(arguments: &Arguments, again: &[OsString]) -> Result<u8> {
     if !launch::is_rank() {
-        let ranks = arguments.ranks.unwrap_or(2);
+        let ranks = arguments.ranks.unwrap_or_else(|| match arguments.device {
+            Device::Host => 2,
+            // Without a GPU, one rank starts and says what is missing.
+            Device::Cuda => super::gpus::count().max(1),
+        });
         // Found here, a mistake is reported once and not by every rank.
         check_memory(&arguments.cases(0, ranks)?, ranks)?;
         return launch::rerun_as(ranks, &again[0], &again[1..]);
@@ -38,7 +44,14 @@ pub(super) fn bench(arguments: &Arguments, again: &[OsString]) -> Result<u8> {
     check_memory(&cases, group.local_size())?;
     let wrong = match arguments.device {
         Device::Host => run(&group, arguments, &cases, &|case| Ok(host::subject(&group, case)))?,
-        Device::Cuda => return Err(Error::Config("this build has no CUDA support".into())),
+        #[cfg(feature = "cuda")]
+        Device::Cuda => {
+            // A launcher may show each rank only its own GPU.
+            let gpu = group.attach_cuda(group.local_rank() % super::gpus::count().max(1))?;
+            run(&group, arguments, &cases, &|case| cuda::subject(&gpu, case))?
+        }
+        #[cfg(not(feature = "cuda"))]
+        Device::Cuda => return Err(Error::Config("this build of allhands has no CUDA".into())),
     };
     let is_first = group.rank() == 0;
     group.destroy()?;

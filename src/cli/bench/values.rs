@@ -29,6 +29,26 @@ numbers!(f32, f64, i8, u8, i32, u32, i64, u64 => |value| value as _, |value| val
 numbers!(f16, bf16 => |value| Self::from_f64(value), |value| value.into());
 numbers!(bool => |value| value != 0.0, |value| value.into());
 
+/// Calls a generic function with the type that a [`DType`] names.
+macro_rules! typed {
+    ($dtype:expr, $function:ident($($argument:expr),*)) => {
+        match $dtype {
+            crate::DType::F16 => $function::<crate::f16>($($argument),*),
+            crate::DType::Bf16 => $function::<crate::bf16>($($argument),*),
+            crate::DType::F32 => $function::<f32>($($argument),*),
+            crate::DType::F64 => $function::<f64>($($argument),*),
+            crate::DType::I8 => $function::<i8>($($argument),*),
+            crate::DType::U8 => $function::<u8>($($argument),*),
+            crate::DType::I32 => $function::<i32>($($argument),*),
+            crate::DType::U32 => $function::<u32>($($argument),*),
+            crate::DType::I64 => $function::<i64>($($argument),*),
+            crate::DType::U64 => $function::<u64>($($argument),*),
+            crate::DType::Bool => $function::<bool>($($argument),*),
+        }
+    };
+}
+pub(super) use typed;
+
 /// The contents of a buffer: blocks, each of which repeats a few values.
 pub(super) struct Pattern<T> {
     /// One period of each block, and the block's length.
