@@ -1,6 +1,6 @@
 """Compile kernels.cu to kernels.ptx, or with --check compare and inspect the checked-in file.
 
-Run it with the packages of kernels/requirements.txt installed. It needs no GPU.
+Run it as `"$(scripts/venv cuda)/bin/python" kernels/build.py`. It needs no GPU.
 """
 
 import argparse

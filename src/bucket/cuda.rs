@@ -42,6 +42,8 @@ impl AnyGroup for CudaGroup {
             Ok(())
         });
         work?.wait()?;
+        // Where ranks share a process, one's allocation can wait for a kernel that another has begun.
+        self.group().barrier()?;
         let buckets = Local::new(buckets.expect("a call that was queued has run its closure"));
         Ok(CudaMemory { cuda: self.clone(), buckets, pending: None, is_started: false })
     }

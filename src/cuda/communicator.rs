@@ -8,7 +8,7 @@ use cudarc::nccl::sys::{ncclComm_t, ncclDataType_t, ncclRedOp_t};
 
 use super::buffer::Span;
 use super::device::{Bound, Stream};
-use super::nccl::Nccl;
+use super::nccl::{Nccl, Version};
 use super::reduction::{Reduction, Target};
 use crate::element::{DType, ReduceOp};
 use crate::error::CudaError;
@@ -116,18 +116,30 @@ impl Communicator {
             // SAFETY: the communicator is open, and the call writes one integer.
             let own = unsafe { (self.nccl.api.ncclCommGetAsyncError)(raw, &mut code) };
             self.nccl.check("ncclCommGetAsyncError", own)?;
-            self.nccl.check("an NCCL operation", code)
+            let is_ready = self.nccl.check("an NCCL operation", code)?;
+            if is_ready && self.keeps_state_in_threads() {
+                // SAFETY: as above. Like any real call, it first clears away the last one.
+                let code = unsafe { (self.nccl.api.ncclCommCount)(raw, &mut 0) };
+                return self.nccl.check("an NCCL operation", code);
+            }
+            Ok(is_ready)
         })
     }
 
-    /// Starts the operations as one, on a ready communicator. Gives whether it is ready again.
+    /// Before 2.27 a call's state is in its caller's thread-local storage until the communicator's
+    /// next call. Ending that thread, or using another communicator on it, would corrupt it.
+    pub(crate) fn keeps_state_in_threads(&self) -> bool {
+        self.nccl.version < Version(22700)
+    }
+
+    /// Starts the operations as one, on a ready communicator. Gives whether it is known to be ready again.
     pub(super) fn start(
         &self,
         operations: &[Operation],
         stream: Stream,
     ) -> Result<bool, CudaError> {
         let (nccl, api) = (self.nccl, &self.nccl.api);
-        self.with(|raw| match operations {
+        let is_ready = self.with(|raw| match operations {
             [] => Ok(true),
             [only] => self.call(raw, *only, stream),
             _ => {
@@ -139,7 +151,8 @@ impl Communicator {
                 let end = unsafe { (api.ncclGroupEnd)() };
                 calls.and_then(|()| nccl.check("ncclGroupEnd", end))
             }
-        })
+        });
+        Ok(is_ready? && !self.keeps_state_in_threads())
     }
 
     fn call(
@@ -225,8 +238,8 @@ impl Communicator {
 
     /// Starts to flush a ready communicator. When it is ready again it can be destroyed.
     pub(crate) fn finalize(&self) -> Result<bool, CudaError> {
-        // SAFETY: the communicator is open.
         self.with(|raw| {
+            // SAFETY: the communicator is open.
             self.nccl.check("ncclCommFinalize", unsafe { (self.nccl.api.ncclCommFinalize)(raw) })
         })
     }

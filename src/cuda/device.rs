@@ -252,6 +252,13 @@ impl Bound<'_> {
         Ok(Stream(stream.cu_stream() as usize))
     }
 
+    /// Otherwise, polling an event on this thread would spoil a CUDA graph that another is capturing.
+    pub(crate) fn ignore_graph_captures(&self) {
+        let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as _;
+        // SAFETY: it swaps one integer with a setting of this thread's.
+        unsafe { (self.driver.cuThreadExchangeStreamCaptureMode)(&mut mode) };
+    }
+
     /// A stream of the highest priority, so that communication is not starved by computation.
     pub(crate) fn new_stream(&self) -> Result<Stream, CudaError> {
         let (mut least, mut greatest, mut raw) = (0, 0, ptr::null_mut());

@@ -31,6 +31,7 @@ entry_points!(Driver {
     cuStreamCreateWithPriority(*mut CUstream, c_uint, c_int);
     cuStreamDestroy_v2(CUstream);
     cuStreamIsCapturing(CUstream, *mut c_int);
+    cuThreadExchangeStreamCaptureMode(*mut c_int);
     cuStreamWaitEvent(CUstream, CUevent, c_uint);
     cuEventCreate(*mut CUevent, c_uint);
     cuEventRecord(CUevent, CUstream);

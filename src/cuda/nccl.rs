@@ -15,7 +15,7 @@ use crate::error::CudaError;
 use crate::sys::lock;
 
 const FILE: &str = "libnccl.so.2";
-/// The first release whose abort can be trusted with a call in progress.
+/// The oldest release whose non-blocking calls and abort this crate has been checked against.
 const OLDEST_VERSION: Version = Version(22200);
 
 static PACKAGE_FOLDERS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
@@ -27,6 +27,7 @@ entry_points!(EntryPoints {
     ncclGetUniqueId(*mut UniqueId);
     ncclCommInitRankConfig(*mut ncclComm_t, c_int, UniqueId, c_int, *mut Config);
     ncclCommGetAsyncError(ncclComm_t, *mut c_int);
+    ncclCommCount(ncclComm_t, *mut c_int);
     ncclCommFinalize(ncclComm_t);
     ncclCommDestroy(ncclComm_t);
     ncclCommAbort(ncclComm_t);

@@ -1,7 +1,7 @@
 //! What the membership thread has learned, posted where calls can see it.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Mutex, OnceLock};
 use std::time::Instant;
 
@@ -17,6 +17,8 @@ pub(super) struct Bulletin {
     /// The last collective that can still succeed. The fast path reads nothing else.
     last_call: AtomicU64,
     pub(super) failure: OnceLock<Cause>,
+    /// Some failure has been more than a departure.
+    pub(super) is_broken: AtomicBool,
     pub(super) departures: Mutex<Departures>,
     pub(super) survey: Mutex<Survey>,
     /// Data connections that nobody has collected yet, or why one could not be made.
@@ -44,6 +46,7 @@ impl Bulletin {
         Self {
             last_call: AtomicU64::new(u64::MAX),
             failure: OnceLock::new(),
+            is_broken: AtomicBool::new(false),
             departures: Mutex::default(),
             survey: Mutex::default(),
             mailbox: Mutex::default(),
@@ -57,6 +60,7 @@ impl Bulletin {
     }
 
     pub(super) fn post_failure(&self, cause: Cause) {
+        self.is_broken.fetch_or(!matches!(cause, Cause::Left { .. }), Ordering::SeqCst);
         if self.failure.set(cause).is_ok() {
             self.last_call.store(0, Ordering::Release);
             self.sound_alarms();

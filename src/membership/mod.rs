@@ -10,6 +10,7 @@ mod stall;
 mod watch;
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -42,6 +43,8 @@ pub(crate) struct Membership {
     pub(crate) roster: Arc<Roster>,
     pub(crate) journal: Arc<Journal>,
     bulletin: Arc<Bulletin>,
+    /// GPUs that may still be running calls that the host has finished with.
+    devices: AtomicUsize,
     /// None for a group of one, and after leaving.
     thread: Mutex<Option<DriverThread>>,
 }
@@ -61,6 +64,7 @@ impl Membership {
             roster: Arc::new(roster),
             journal: Arc::default(),
             bulletin,
+            devices: AtomicUsize::new(0),
             thread: Mutex::new(None),
         }
     }
@@ -128,15 +132,42 @@ impl Membership {
         if self.failure().is_none() {
             match &cause {
                 // Slower ranks must still finish the calls that the leaver finished.
-                Cause::Left { peer, .. } => self.leave(peer.rank, Deadline::after(COMMAND_TIMEOUT)),
-                _ => {
-                    self.request(Command::Fail(cause.clone()))
-                        .map(|done| done.recv_timeout(COMMAND_TIMEOUT));
-                }
+                Cause::Left { peer, .. } => self.follow(peer.rank),
+                _ => self.spread(cause.clone()),
             }
             self.bulletin.post_failure(cause.clone());
         }
         self.failure().cloned().unwrap_or(cause)
+    }
+
+    /// Tells every rank that the group has failed.
+    pub(crate) fn spread(&self, cause: Cause) {
+        self.request(Command::Fail(cause)).map(|done| done.recv_timeout(COMMAND_TIMEOUT));
+    }
+
+    /// Leaves because `leaver` has, unless a device is still at work.
+    fn follow(&self, leaver: usize) {
+        if self.devices.load(Ordering::SeqCst) == 0 {
+            self.leave(leaver, Deadline::after(COMMAND_TIMEOUT));
+        }
+    }
+
+    /// Runs `work`, which sees a device's calls to their end. Meanwhile another rank's departure
+    /// does not make this one leave, so that it can still hear of a failure and tell of one.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn stay_for(&self, work: impl FnOnce()) {
+        self.devices.fetch_add(1, Ordering::SeqCst);
+        work();
+        self.devices.fetch_sub(1, Ordering::SeqCst);
+        if let Some(Cause::Left { peer, .. }) = self.failure() {
+            self.follow(peer.rank);
+        }
+    }
+
+    /// Whether anything worse than a departure has happened, as the first cause or later.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn is_broken(&self) -> bool {
+        self.bulletin.is_broken.load(Ordering::SeqCst)
     }
 
     /// Fails the group in this rank's name.

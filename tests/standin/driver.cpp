@@ -323,6 +323,7 @@ EXPORT CUresult cuStreamSynchronize(CUstream stream) {
 EXPORT CUresult cuStreamIsCapturing(CUstream, CUstreamCaptureStatus* status) {
   return *status = CUstreamCaptureStatus(is_injected("capturing")), OK;
 }
+EXPORT CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode*) { return OK; }
 EXPORT CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
   Lock lock(mutex);
   auto marker = checked(event).marker;

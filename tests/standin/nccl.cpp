@@ -28,6 +28,8 @@ struct ncclComm {
   std::vector<std::array<int, CHANNELS>> sockets;
   std::set<std::tuple<int, bool, bool>> connected;
   std::thread job;
+  // Set from the start of a job until the next call clears it away, for the thread that began it.
+  std::shared_ptr<std::atomic<bool>> is_job_kept;
   std::atomic<ncclResult_t> state{ncclSuccess}, network{ncclSuccess};
   std::atomic<bool> is_aborted{false}, is_in_call{false};
   std::atomic<long> launched{0}, finished{0};
@@ -108,9 +110,19 @@ void copy_own(int rank, std::vector<Transfer>& transfers) {
   }
 }
 
+void clear_job(ncclComm_t comm) {
+  if (comm->job.joinable()) comm->job.join();
+  if (auto is_kept = std::move(comm->is_job_kept)) *is_kept = false;
+}
+
 ncclResult_t start(ncclComm_t comm, std::function<ncclResult_t()> job) {
   if (comm->is_blocking) return job();
-  if (comm->job.joinable()) comm->job.join();
+  clear_job(comm);
+  thread_local auto is_job_kept = std::make_shared<std::atomic<bool>>();
+  if (is_job_kept->exchange(true) && is_injected("nccl-2.26")) {
+    misuse("a thread began a job while it still kept that of another communicator");
+  }
+  comm->is_job_kept = is_job_kept;
   comm->state = ncclInProgress;
   comm->job = std::thread([comm, job] { comm->state = job(); });
   return ncclInProgress;
@@ -241,7 +253,7 @@ ncclResult_t connect_all(ncclComm_t comm, ncclUniqueId id) {
 
 // Freeing device memory waits for the whole device, other communicators' kernels included.
 ncclResult_t reclaim(ncclComm_t comm) {
-  if (comm->job.joinable()) comm->job.join();
+  clear_job(comm);
   synchronize_device(comm->device);
   for (auto& sockets : comm->sockets) {
     for (int fd : sockets) {
@@ -258,7 +270,7 @@ ncclResult_t reclaim(ncclComm_t comm) {
 EXPORT long standin_communicators() { return communicators; }
 
 EXPORT ncclResult_t ncclGetVersion(int* version) {
-  *version = is_injected("old-nccl") ? 21805 : is_injected("other-nccl") ? 22809 : 23007;
+  *version = is_injected("old-nccl") ? 21805 : is_injected("nccl-2.26") ? 22602 : 23007;
   return ncclSuccess;
 }
 EXPORT const char* ncclGetErrorString(ncclResult_t result) {
@@ -295,6 +307,13 @@ EXPORT ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) 
   *state = comm->state;
   if (*state == ncclSuccess) *state = comm->network;
   return ncclSuccess;
+}
+
+EXPORT ncclResult_t ncclCommCount(ncclComm_t comm, int* count) {
+  Exclusive exclusive(comm);
+  if (comm->state) misuse("a busy or failed communicator was asked for its size");
+  clear_job(comm);
+  return *count = comm->size, ncclSuccess;
 }
 
 EXPORT ncclResult_t ncclCommFinalize(ncclComm_t comm) {

@@ -15,6 +15,7 @@
 enum CUresult : int {};
 enum CUdevice_attribute : int {};
 enum CUstreamCaptureStatus : int {};
+enum CUstreamCaptureMode : int {};
 typedef int CUdevice;
 typedef unsigned long long CUdeviceptr;
 typedef struct CUctx_st* CUcontext;

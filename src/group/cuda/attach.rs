@@ -58,7 +58,8 @@ impl Group {
         let cuda = CudaGroup { group: self.handle(), session, stream: Local::new(stream) };
         let connect = cuda.submit(Call::new(Kind::AttachCuda), |queue| {
             (queue.settle)()?;
-            queue.warm_up()
+            queue.warm_up()?;
+            queue.barrier()
         });
         connect?.wait().map(|()| cuda)
     }

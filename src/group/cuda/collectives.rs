@@ -2,7 +2,7 @@
 
 use cudarc::driver::{DevicePtr, DevicePtrMut};
 
-use super::session::Check;
+use super::check::Check;
 use super::{CudaGroup, Work};
 use crate::call::{Call, Kind};
 use crate::cuda::{Operation, Reduction, Span, Target};

@@ -147,18 +147,17 @@ impl Flight {
         // An aborted kernel's event reports success, so the group's health is read after the event.
         // A rank that left spoils only the calls that it did not make, and their checks say so.
         if state.outcome.is_none() {
-            let spoils = |cause: &&Cause| {
-                !matches!(cause, Cause::Left { .. }) || session.keeper.has_given_up()
-            };
+            let membership = session.membership();
+            let is_spoilt = membership.is_broken() || session.keeper.has_given_up();
             state.outcome =
-                match failure.or_else(|| session.membership().failure().filter(spoils).cloned()) {
+                match failure.or_else(|| membership.failure().filter(|_| is_spoilt).cloned()) {
                     Some(cause) => {
                         Some(Err(session.failure.get_or_init(|| (self.id(), cause)).1.clone()))
                     }
-                    None => is_through.then_some(Ok(())),
+                    None => (is_through && !is_spoilt).then_some(Ok(())),
                 };
         }
-        self.is_over.store(is_through, Ordering::Release);
+        self.is_over.store(is_through && state.outcome.is_some(), Ordering::Release);
         state.outcome.clone()
     }
 }

@@ -54,7 +54,11 @@ impl Keeper {
         self.thread.get().inspect(|thread| thread.unpark());
     }
 
-    /// Whether calls that are still running are going to be aborted.
+    pub(super) fn has_stopped(&self) -> bool {
+        self.has_stopped.load(Ordering::Acquire)
+    }
+
+    /// Whether calls from before a departure are going to be aborted.
     pub(super) fn has_given_up(&self) -> bool {
         self.has_given_up.load(Ordering::SeqCst)
     }
@@ -75,7 +79,7 @@ impl Attachment for Session {
         let Some(handle) = lock(&self.keeper.handle).take() else { return Ok(()) };
         if within(deadline, || handle.is_finished()) {
             drop(handle.join());
-        } else if !self.keeper.has_stopped.load(Ordering::Acquire) {
+        } else if !self.keeper.has_stopped() {
             return Err(CudaError::Stuck { ordinal: self.device.ordinal() }.into());
         }
         // Otherwise the device is sound, and the thread ends when the peers or other work let it.
@@ -90,23 +94,19 @@ impl Attachment for Session {
 
 impl Session {
     fn keep(&self, id: UniqueId) {
-        match self.device.bind() {
-            Ok(device) => self.communicator.open(&device, id),
-            Err(error) => drop(self.fail(&error)),
-        }
-        self.watch_calls();
-
-        let failure = self.membership().failure();
-        let is_orderly = failure.is_none_or(|cause| matches!(cause, Cause::Left { .. }));
-        if is_orderly {
-            // The calls that the leaver made can still succeed, and slower ranks need them to.
-            let finish_by = || self.keeper.finish_by.get().is_some_and(|by| by.has_passed());
-            let settled = || self.flights().iter().all(|flight| flight.poll(self).is_some());
-            within(Deadline::after(FINISH_TIME), || settled() || finish_by());
-        }
-        self.keeper.has_given_up.store(true, Ordering::SeqCst);
+        self.membership().stay_for(|| {
+            match self.device.bind() {
+                Ok(device) => {
+                    device.ignore_graph_captures();
+                    self.communicator.open(&device, id);
+                }
+                Err(error) => drop(self.fail(&error)),
+            }
+            self.watch_calls();
+            self.finish_after_departure();
+        });
         let is_quiet = within(Deadline::after(HEAD_START), || self.is_quiet());
-        self.stop(is_orderly && is_quiet);
+        self.stop(is_quiet && !self.membership().is_broken());
 
         // This crate's own kernels may be queued behind NCCL's, and they use what is freed next.
         while !(self.is_quiet() && self.device.release()) {
@@ -148,6 +148,24 @@ impl Session {
                 }
             }
             thread::park_timeout(TICK);
+        }
+    }
+
+    /// When a rank has left, the calls that it made can still succeed, and slower ranks need them to.
+    fn finish_after_departure(&self) {
+        let membership = self.membership();
+        let Some(cause @ Cause::Left { .. }) = membership.failure() else { return };
+        let is_settled = || self.flights().iter().all(|flight| flight.poll(self).is_some());
+        let is_overdue = || self.keeper.finish_by.get().is_some_and(|by| by.has_passed());
+        within(Deadline::after(FINISH_TIME), || is_settled() || is_overdue());
+        if !is_settled() {
+            // They are about to be aborted, which spoils them on the other ranks too.
+            let (peer, reason) = (
+                membership.roster.peer(membership.rank),
+                format!("its GPU did not finish once {cause}"),
+            );
+            membership.spread(Cause::Aborted { peer, reason });
+            self.keeper.has_given_up.store(true, Ordering::SeqCst);
         }
     }
 

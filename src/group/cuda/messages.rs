@@ -4,7 +4,7 @@ use std::fmt;
 
 use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut};
 
-use super::session::Check;
+use super::check::Check;
 use super::{CudaGroup, Work};
 use crate::call::{Call, Kind};
 use crate::cuda::{Lease, Operation};

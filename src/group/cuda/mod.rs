@@ -5,6 +5,7 @@
 //! once both are through. The [`keeper`] thread aborts NCCL when that can no longer happen.
 
 mod attach;
+mod check;
 mod collectives;
 mod flight;
 mod keeper;
@@ -22,7 +23,8 @@ use crate::call::Call;
 use crate::cuda::{Bound, Lease, Queue};
 use crate::error::{Error, Result};
 use crate::sys::Local;
-use session::{Check, Session};
+use check::Check;
+use session::Session;
 
 pub use flight::Work;
 pub use messages::CudaTransfer;

@@ -8,15 +8,14 @@ use std::{fmt, thread};
 
 use cudarc::driver::CudaStream;
 
+use super::check::Check;
 use super::flight::Flight;
 use super::keeper::Keeper;
-use crate::call::{Call, CallId};
+use crate::call::CallId;
 use crate::cuda::{Bound, Communicator, Device, Nccl, Queue, Scratch, Stream, UniqueId};
 use crate::error::{Cause, CudaError, Error, Result};
-use crate::group::{Group, GroupHandle, Pending, Transfer};
-use crate::host::{Blocks, Engine};
+use crate::group::{Group, GroupHandle};
 use crate::membership::{Membership, SLICE};
-use crate::rendezvous::Lane;
 use crate::sys::lock;
 
 /// A wait yields for this long before it sleeps, since most calls are shorter.
@@ -24,6 +23,7 @@ const SPIN_TIME: Duration = Duration::from_millis(2);
 /// How long a failed call gives NCCL to finish a launch. One that came after the call had returned
 /// could find its buffers freed.
 const LAUNCH_TIME: Duration = Duration::from_millis(30);
+const CLEAN_UP_TIME: Duration = Duration::from_secs(4);
 /// How long an error of NCCL's waits for word of why. It sees a peer's death as its own failure.
 const EXPLANATION_TIME: Duration = Duration::from_secs(1);
 
@@ -46,15 +46,6 @@ impl Equipment {
         drop(bound);
         Ok(Self { nccl, device, scratch, side_stream })
     }
-}
-
-/// What the ranks compare beside the stream.
-pub(super) enum Check {
-    Call(Call),
-    AllGatherUneven(Call, Vec<usize>),
-    /// The counts to send, and those to receive.
-    AllToAllUneven(Call, [Vec<usize>; 2]),
-    Messages(Vec<(usize, Lane, Call)>),
 }
 
 pub(super) struct Session {
@@ -149,7 +140,7 @@ impl Session {
         let settle = &mut || self.settle(&flight);
         let (communicator, scratch) = (&self.communicator, &self.scratch);
         let mut queue = Queue { device, stream, communicator, scratch, settle };
-        let queued = start_checks(group, check, &flight).and_then(|()| work(&mut queue));
+        let queued = check.start(group, &flight).and_then(|()| work(&mut queue));
         // Recorded after an error too, so that teardown can tell when the stream is through.
         let recorded = device.record(&flight.event, queue.stream).map_err(Error::from);
         let failure = queued.and(recorded).err().map(|error| match error {
@@ -185,9 +176,14 @@ impl Session {
             let Some(cause) = self.membership().failure() else {
                 return is_ready.map(|ready| ready.then_some(())).map_err(Error::from).transpose();
             };
-            let is_overdue = failed_at.get_or_insert_with(Instant::now).elapsed() > LAUNCH_TIME;
-            (is_ready != Ok(false) || is_overdue)
-                .then(|| Err(Error::Failed { call: flight.id(), cause: cause.clone() }))
+            let waited = failed_at.get_or_insert_with(Instant::now).elapsed();
+            let is_over = if self.communicator.keeps_state_in_threads() {
+                // This thread must neither end nor call NCCL again before the abort has cleaned up.
+                is_ready == Ok(true) || self.keeper.has_stopped() || waited > CLEAN_UP_TIME
+            } else {
+                is_ready != Ok(false) || waited > LAUNCH_TIME
+            };
+            is_over.then(|| Err(Error::Failed { call: flight.id(), cause: cause.clone() }))
         })
     }
 
@@ -253,55 +249,4 @@ impl Session {
     fn out_of_turn<T>(&self, name: &'static str, error: &TryLockError<T>) -> Error {
         self.group.unavailable(error, self.group.watch(CallId::unnumbered(name)))
     }
-}
-
-fn start_checks(group: &Group, check: Check, flight: &Arc<Flight>) -> Result<()> {
-    let collective = |call: Call, compare: Box<dyn FnOnce(&Group, Call) -> Result<()> + Send>| {
-        let flight = Arc::clone(flight);
-        group.start(call.on_device(), move |group, call| {
-            flight.number(group.shared.membership.journal.next());
-            compare(group, *call)
-        })
-    };
-    let pending: Pending<Call> = match check {
-        Check::Call(call) => {
-            collective(call, Box::new(|group, call| group.run(call, Engine::agree).map(drop)))
-        }
-        Check::AllGatherUneven(call, counts) => collective(
-            call,
-            Box::new(move |group, call| {
-                group.all_gather_uneven_bytes(
-                    call,
-                    &counts,
-                    &[],
-                    &mut [],
-                    &vec![0; counts.len() + 1],
-                )
-            }),
-        ),
-        Check::AllToAllUneven(call, [sent, received]) => collective(
-            call,
-            Box::new(move |group, call| {
-                let nothing = Blocks::Even(0);
-                group.route_counted(call, [&sent, &received], (&[], nothing), (&mut [], nothing))
-            }),
-        ),
-        Check::Messages(messages) => {
-            return messages.into_iter().try_for_each(|(peer, lane, call)| {
-                let describe: fn(&mut Call, usize) -> Transfer<'_> = match lane {
-                    Lane::Outgoing => |call, to| Transfer::send::<u8>(&[], to).described_as(*call),
-                    _ => |call, from| Transfer::recv::<u8>(&mut [], from).described_as(*call),
-                };
-                let pending = group.start_transfer(
-                    flight.id().name,
-                    (peer, lane),
-                    call.on_device(),
-                    describe,
-                );
-                pending.map(|pending| flight.await_check(pending))
-            });
-        }
-    }?;
-    flight.await_check(pending);
-    Ok(())
 }

@@ -192,7 +192,8 @@ fn messages_arrive_in_order_and_a_ring_of_them_cannot_deadlock() {
 
 #[test]
 fn sub_groups_have_communicators_of_their_own() {
-    let sums = gpus(3).run_all(|group| {
+    // Older releases keep state in the calling thread, which two communicators must not share.
+    let sums = gpus(3).env("STANDIN_FAULTS", "nccl-2.26").run_all(|group| {
         let cuda = attach(group)?;
         let sum = |(part, cuda): (allhands::Group, CudaGroup)| -> Result<u32> {
             let mut data = upload(&cuda, &[1 << group.rank()]);

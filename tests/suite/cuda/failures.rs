@@ -53,23 +53,25 @@ fn a_death_after_the_call_check_is_never_taken_for_success() {
 
 #[test]
 fn a_death_ends_a_gradient_step_and_a_first_send() {
-    let report = gpus(3).run(|me| {
-        let (_group, cuda) = join(me)?;
-        let mut grads = [upload(&cuda, &[1.0_f32; 5000])];
-        let mut sync = GradSync::new(&cuda, &[5000], Wire::F16)?;
-        me.post(&format!("ready {}", me.rank()));
-        match me.rank() {
-            0 => sync.average(&mut grads).map(drop),
-            // NCCL has yet to connect the two, so this waits while it is being queued.
-            1 => cuda.send(&grads[0], 2)?.wait(),
-            _ => {
-                me.wait_for("ready 0");
-                me.wait_for("ready 1");
-                me.die()
+    for release in ["", "nccl-2.26"] {
+        let report = gpus(3).env("STANDIN_FAULTS", release).run(|me| {
+            let (_group, cuda) = join(me)?;
+            let mut grads = [upload(&cuda, &[1.0_f32; 5000])];
+            let mut sync = GradSync::new(&cuda, &[5000], Wire::F16)?;
+            me.post(&format!("ready {}", me.rank()));
+            match me.rank() {
+                0 => sync.average(&mut grads).map(drop),
+                // NCCL has yet to connect the two, so this waits while it is being queued.
+                1 => cuda.send(&grads[0], 2)?.wait(),
+                _ => {
+                    me.wait_for("ready 0");
+                    me.wait_for("ready 1");
+                    me.die()
+                }
             }
-        }
-    });
-    assert_blamed(&report, 2, "died");
+        });
+        assert_blamed(&report, 2, "died");
+    }
 }
 
 #[test]
@@ -124,6 +126,47 @@ fn a_rank_that_leaves_is_named_by_the_next_call_and_spoils_no_earlier_one() {
         second
     });
     assert_blamed(&report, 0, "left after call #5");
+}
+
+#[test]
+fn a_rank_that_gives_up_on_a_call_after_a_departure_tells_the_slower_ones() {
+    let Some(harness) = stand_in(3) else { return };
+    let report = harness.run(|me| {
+        let (group, cuda) = join(me)?;
+        let mut data = upload(&cuda, &[0_u8]);
+        if me.rank() == 0 {
+            cuda.broadcast(&mut data, 0)?;
+            return group.destroy();
+        }
+        let _held = hold(cuda.stream());
+        let first = cuda.broadcast(&mut data, 0)?;
+        me.wait_for_end(0);
+        if me.rank() == 1 {
+            assert!(group.barrier().is_err());
+        }
+        first.wait()
+    });
+    assert_eq!(report.failure(1).blamed(), [0]);
+    report.failure(2).assert_says("its GPU did not finish once rank 0");
+}
+
+#[test]
+fn two_threads_queueing_at_once_are_an_error() {
+    let report = gpus(2).run(|me| {
+        let (_group, cuda) = join(me)?;
+        if me.rank() == 1 {
+            me.wait_for_end(0);
+            return cuda.barrier()?.wait();
+        }
+        // A first send waits for its peer, so whichever comes second finds the other still there.
+        let data = upload(&cuda, &[0_u8]);
+        let results = thread::scope(|scope| {
+            [(); 2].map(|()| scope.spawn(|| cuda.send(&data, 1))).map(|call| call.join().unwrap())
+        });
+        assert!(results.iter().any(|result| matches!(result, Err(Error::Busy(_)))), "{results:?}");
+        Ok(())
+    });
+    report.failure(1).assert_says("two threads");
 }
 
 #[test]

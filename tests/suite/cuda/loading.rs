@@ -82,8 +82,8 @@ fn one_ranks_trouble_is_every_ranks_error() {
 #[test]
 fn different_releases_of_nccl_are_refused() {
     let Some(harness) = stand_in(3) else { return };
-    for error in refusals(harness.rank_env(2, "STANDIN_FAULTS", "other-nccl"), |rank| rank) {
-        assert!(error.ends_with("ranks 0-1 loaded 2.30.7; rank 2 loaded 2.28.9"), "{error}");
+    for error in refusals(harness.rank_env(2, "STANDIN_FAULTS", "nccl-2.26"), |rank| rank) {
+        assert!(error.ends_with("ranks 0-1 loaded 2.30.7; rank 2 loaded 2.26.2"), "{error}");
     }
 }
 
