@@ -22,6 +22,9 @@ use crate::contenders::{Contender, Runner};
 use crate::placement::Placement;
 use crate::results::{Conditions, Record, Run};
 use crate::suites::{Case, Suite};
+use crate::summary::Summary;
+
+const EXTRA_ROUNDS: usize = 3;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -130,20 +133,43 @@ fn measure(options: &Options, runner: &Runner, cases: &[Case], out: &Path) -> Re
         let mut contenders = options.contenders(case);
         let first = round % contenders.len();
         contenders.rotate_left(first);
-        for contender in contenders {
-            let before = placement::crossing(runner.cores);
-            let timings = runner.time(contender, case, &record.conditions.sizes)?;
-            let crossing_ns = [before, placement::crossing(runner.cores)];
-            let placement =
-                Placement::of(crossing_ns).map_or("moved".to_owned(), |p| p.to_string());
-            eprint!(" {} ({placement})", contender.label());
-            let time_us = timings.results.iter().map(|timing| timing.time_us).collect();
-            record.runs.push(Run { contender, crossing_ns, time_us });
-            record.versions.insert(contender, timings.version);
-        }
-        eprintln!();
+        run_each(runner, case, &contenders, record)?;
         results::save(out, case.name, record)?;
     }
+
+    // If the cores moved at bad times, no placement has met every contender.
+    for (case, record) in cases.iter().zip(&mut records) {
+        for _ in 0..EXTRA_ROUNDS {
+            let now = Placement::of([placement::crossing(runner.cores); 2]);
+            let mut missing = options.contenders(case);
+            missing.retain(|&contender| record.runs_of(contender, now).next().is_none());
+            if !missing.is_empty() && Summary::all(case, record).is_empty() {
+                eprint!("[again] {}:", case.title);
+                run_each(runner, case, &missing, record)?;
+                results::save(out, case.name, record)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+fn run_each(
+    runner: &Runner,
+    case: &Case,
+    contenders: &[Contender],
+    record: &mut Record,
+) -> Result<()> {
+    for &contender in contenders {
+        let before = placement::crossing(runner.cores);
+        let timings = runner.time(contender, case, &record.conditions.sizes)?;
+        let crossing_ns = [before, placement::crossing(runner.cores)];
+        let placement = Placement::of(crossing_ns).map_or("moved".to_owned(), |p| p.to_string());
+        eprint!(" {} ({placement})", contender.label());
+        let time_us = timings.results.iter().map(|timing| timing.time_us).collect();
+        record.runs.push(Run { contender, crossing_ns, time_us });
+        record.versions.insert(contender, timings.version);
+    }
+    eprintln!();
     Ok(())
 }
 

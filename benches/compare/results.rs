@@ -9,12 +9,25 @@ use serde::{Deserialize, Serialize};
 
 use crate::Result;
 use crate::contenders::Contender;
+use crate::placement::Placement;
 
 #[derive(Serialize, Deserialize)]
 pub struct Record {
     pub conditions: Conditions,
     pub versions: BTreeMap<Contender, String>,
     pub runs: Vec<Run>,
+}
+
+impl Record {
+    pub fn runs_of(
+        &self,
+        contender: Contender,
+        placement: Option<Placement>,
+    ) -> impl Iterator<Item = &Run> {
+        self.runs.iter().filter(move |run| {
+            run.contender == contender && Placement::of(run.crossing_ns) == placement
+        })
+    }
 }
 
 /// What must be equal for runs to be compared.

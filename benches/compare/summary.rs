@@ -38,11 +38,7 @@ impl<'a> Summary<'a> {
         let mut summary =
             Self { case, placement, sizes, time_us: BTreeMap::new(), runs: usize::MAX };
         for contender in case.contenders() {
-            let runs: Vec<_> = (record.runs.iter())
-                .filter(|run| {
-                    run.contender == contender && Placement::of(run.crossing_ns) == Some(placement)
-                })
-                .collect();
+            let runs: Vec<_> = record.runs_of(contender, Some(placement)).collect();
             let median_at = |index: usize| {
                 median(runs.iter().filter_map(|run| run.time_us.get(index).copied()))
             };
