@@ -11,13 +11,13 @@ use allhands::train::candle::Replica;
 use allhands::train::{Metrics, Shard};
 use allhands::{Group, Wire};
 use candle_core::backprop::GradStore;
-use candle_core::{DType, Device, Module, Tensor};
+use candle_core::{DType, Device, Module, Tensor, Var};
 use candle_nn::{AdamW, Optimizer, VarBuilder, VarMap, linear, loss, seq};
 use clap::Parser;
 use common::Result;
 use common::data::{CLASSES, Dataset};
+use common::model::{HIDDEN, Model};
 
-const HIDDEN: usize = 64;
 const BATCH: usize = 256;
 const EPOCHS: u64 = 2;
 
@@ -49,21 +49,21 @@ fn run(options: &Options) -> Result<ExitCode> {
     if rank == 0 {
         let alone = train(&Group::solo(), &training, &test)?;
         println!("test accuracy: {together:.1}% together, {alone:.1}% in one process");
-        // The runs start from different weights: candle cannot seed its generator on the CPU.
-        assert!(together > 80.0 && (together - alone).abs() < 1.5, "the runs should agree");
+        assert!(together > 80.0 && (together - alone).abs() < 0.5, "the runs should agree");
     }
     Ok(ExitCode::SUCCESS)
 }
 
 /// Gives the accuracy on `test`, in percent.
 fn train(group: &Group, training: &Dataset, test: &Dataset) -> Result<f64> {
-    let vars = VarMap::new();
+    let vars = seeded_weights(training.features, group.rank() as u64)?;
     let builder = VarBuilder::from_varmap(&vars, DType::F32, &Device::Cpu);
     let model = seq()
         .add(linear(training.features, HIDDEN, builder.pp("hidden"))?)
         .add_fn(Tensor::relu)
         .add(linear(HIDDEN, CLASSES, builder.pp("output"))?);
     let mut optimizer = AdamW::new_lr(vars.all_vars(), 0.0)?;
+    // From here on every rank has the weights of rank 0.
     let mut replica = Replica::new(group, &vars, Wire::F16)?;
 
     for epoch in 0..EPOCHS {
@@ -94,6 +94,19 @@ fn train(group: &Group, training: &Dataset, test: &Dataset) -> Result<f64> {
         metrics.add("accuracy", right.sum_all()?.to_scalar::<u32>()?, rows.len());
     }
     Ok(100.0 * metrics.merged(group)?.mean("accuracy").unwrap_or(0.0))
+}
+
+/// candle cannot seed its generator on the CPU, and the two runs should start alike.
+fn seeded_weights(features: usize, seed: u64) -> Result<VarMap> {
+    let (vars, weights) = (VarMap::new(), Model::new(features, seed).weights);
+    for (layer, [weight, bias]) in ["hidden", "output"].into_iter().zip(weights.as_chunks().0) {
+        let weight =
+            Tensor::from_slice(weight, ((), bias.len()), &Device::Cpu)?.t()?.contiguous()?;
+        let mut vars = vars.data().lock().expect("no other thread has it");
+        vars.insert(format!("{layer}.weight"), Var::from_tensor(&weight)?);
+        vars.insert(format!("{layer}.bias"), Var::new(&bias[..], &Device::Cpu)?);
+    }
+    Ok(vars)
 }
 
 fn batch(data: &Dataset, rows: &[usize]) -> Result<(Tensor, Tensor)> {

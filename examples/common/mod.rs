@@ -1,4 +1,4 @@
-//! The data and the model that the examples share. Nothing here knows about ranks.
+//! What the examples share: data, a model and options. Nothing here knows about ranks.
 
 // Each example uses a part of it.
 #![allow(dead_code)]
@@ -7,6 +7,12 @@ pub mod data;
 pub mod model;
 
 use std::process::ExitCode;
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Device {
+    Cpu,
+    Cuda,
+}
 
 /// Any error, from any thread.
 pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;

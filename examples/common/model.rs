@@ -4,7 +4,7 @@ use std::iter::zip;
 
 use super::data::{CLASSES, Dataset};
 
-const HIDDEN: usize = 128;
+pub const HIDDEN: usize = 128;
 const MOMENTUM: f32 = 0.9;
 
 /// The hidden layer's weights and bias, then the output layer's. Weights have a row for each input.

@@ -3,8 +3,6 @@
 mod allocation;
 #[cfg(feature = "cli")]
 mod bench;
-#[cfg(feature = "candle")]
-mod candle;
 mod collectives;
 #[cfg(feature = "cli")]
 mod command;

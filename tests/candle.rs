@@ -1,4 +1,4 @@
-//! Models written in candle.
+//! Models written in candle. They are apart from the suite, which need not be rebuilt with it.
 
 use allhands::train::candle::{Replica, broadcast};
 use allhands::{Error, Wire};
