@@ -4,6 +4,8 @@
 //! - `average`: a whole step on 2 and 3 ranks.
 //! - `overlap`: how much of the averaging a backward pass hides.
 
+mod models;
+
 use std::hint::black_box;
 use std::sync::Mutex;
 use std::thread;
@@ -11,43 +13,7 @@ use std::time::{Duration, Instant};
 
 use allhands::{GradSync, Group, Result, Wire};
 use criterion::{Criterion, SamplingMode, Throughput, criterion_group, criterion_main};
-
-fn resnet50() -> Vec<usize> {
-    let convolution =
-        |inputs, outputs, side: usize| [inputs * outputs * side * side, outputs, outputs];
-    let mut lengths = convolution(3, 64, 7).to_vec();
-    let mut inputs = 64;
-    for (width, blocks) in [(64, 3), (128, 4), (256, 6), (512, 3)] {
-        for block in 0..blocks {
-            lengths.extend(convolution(inputs, width, 1));
-            lengths.extend(convolution(width, width, 3));
-            lengths.extend(convolution(width, 4 * width, 1));
-            if block == 0 {
-                lengths.extend(convolution(inputs, 4 * width, 1));
-            }
-            inputs = 4 * width;
-        }
-    }
-    lengths.extend([inputs * 1000, 1000]);
-    assert_eq!((lengths.len(), lengths.iter().sum()), (161, 25_557_032));
-    lengths
-}
-
-fn gpt2() -> Vec<usize> {
-    const D: usize = 768;
-    let attention = [D, D, 3 * D * D, 3 * D, D * D, D];
-    let perceptron = [D, D, 4 * D * D, 4 * D, 4 * D * D, D];
-    let lengths =
-        [vec![50_257 * D, 1024 * D], [attention, perceptron].concat().repeat(12), vec![D, D]]
-            .concat();
-    assert_eq!((lengths.len(), lengths.iter().sum()), (148, 124_439_808));
-    lengths
-}
-
-/// 2,000 tensors of 1 to 512 elements.
-fn tiny() -> Vec<usize> {
-    (0..2000).map(|tensor| tensor * 197 % 512 + 1).collect()
-}
+use models::{gpt2, resnet50, tiny};
 
 fn gradients(lengths: &[usize]) -> Vec<Vec<f32>> {
     let tensor = |&len| (0..len).map(|at| (at % 1009) as f32 * 1e-5 - 5e-3).collect();

@@ -302,6 +302,12 @@ EXPORT ncclResult_t ncclCommInitRankConfig(ncclComm_t* out, int size, ncclUnique
   return start(comm, [=] { return connect_all(comm, id); });
 }
 
+EXPORT ncclResult_t ncclCommInitRank(ncclComm_t* out, int size, ncclUniqueId id, int rank) {
+  ncclConfig_t blocking{offsetof(ncclConfig_t, trafficClass) + 4, 0xcafebeef, 0, 1, INT_MIN,
+                        INT_MIN, INT_MIN, nullptr, INT_MIN, INT_MIN};
+  return ncclCommInitRankConfig(out, size, id, rank, &blocking);
+}
+
 EXPORT ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
   Exclusive exclusive(comm);
   *state = comm->state;
