@@ -168,6 +168,11 @@ impl Group {
         self.shared.membership.failure().cloned().map_or(Ok(()), failed)
     }
 
+    /// Whether word has arrived that `rank` destroyed the group. That alone is no failure.
+    pub fn has_left(&self, rank: usize) -> bool {
+        self.check_usable().is_ok() && self.shared.membership.has_departed(rank)
+    }
+
     /// Runs `work` as a section of this rank's own. Until it ends, no rank's call times out waiting,
     /// and a collective on this rank is [`Error::Busy`] rather than a deadlock.
     pub fn alone<R>(&self, work: impl FnOnce() -> R) -> Result<R> {
