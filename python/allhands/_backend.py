@@ -38,7 +38,7 @@ class _Plugged(Collectives):
             super().shutdown()
 
 
-class Backend(_Plugged, c10d.Backend):  # type: ignore[misc]
+class Backend(_Plugged, c10d.Backend):
     """The backend of the current torch."""
 
     supports_coalescing = True
@@ -48,6 +48,17 @@ class Backend(_Plugged, c10d.Backend):  # type: ignore[misc]
         _Plugged.__init__(self, group)
 
 
+def _with_shorthands(name: str, options: type) -> Any:
+    """Sends forms such as `broadcast(tensor, root)` through torch, which calls back in full."""
+    full, short = getattr(Collectives, name), getattr(dist.ProcessGroup, name)
+
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        is_full = isinstance(kwargs.get("opts", args[-1] if args else None), options)
+        return (full if is_full else short)(self, *args, **kwargs)
+
+    return method
+
+
 class ProcessGroup(_Plugged, dist.ProcessGroup):  # type: ignore[misc]
     """For older versions: a process group that is its own backend."""
 
@@ -55,11 +66,16 @@ class ProcessGroup(_Plugged, dist.ProcessGroup):  # type: ignore[misc]
     supports_splitting = False
     _device_types = [torch.device("cpu"), torch.device("cuda")]  # noqa: RUF012
 
-    _allgather_base = Collectives.all_gather_single
-    _reduce_scatter_base = Collectives.reduce_scatter_single
-    allgather_into_tensor_coalesced = Collectives.all_gather_single_coalesced
-    alltoall_base = Collectives.all_to_all_single
-    reduce_scatter_tensor_coalesced = Collectives.reduce_scatter_single_coalesced
+    allgather = _with_shorthands("allgather", c10d.AllgatherOptions)
+    allreduce = _with_shorthands("allreduce", c10d.AllreduceOptions)
+    barrier = _with_shorthands("barrier", c10d.BarrierOptions)
+    broadcast = _with_shorthands("broadcast", c10d.BroadcastOptions)
+
+    _allgather_base: Any = Collectives.all_gather_single
+    _reduce_scatter_base: Any = Collectives.reduce_scatter_single
+    allgather_into_tensor_coalesced: Any = Collectives.all_gather_single_coalesced
+    alltoall_base: Any = Collectives.all_to_all_single
+    reduce_scatter_tensor_coalesced: Any = Collectives.reduce_scatter_single_coalesced
 
     def __init__(self, group: Group, name: str) -> None:
         dist.ProcessGroup.__init__(self, group.rank, group.size)
@@ -87,14 +103,15 @@ def create(options: Any) -> Backend | ProcessGroup:
     # torch always passes a timeout. Its default leaves the choice to ALLHANDS_TIMEOUT.
     chosen = options.timeout != dist.default_pg_timeout
     world = _find(dist.group.WORLD) if dist.is_initialized() else None
-    group = Group.through(
-        options.store,
-        options.group_rank,
-        options.group_size,
-        options.timeout.total_seconds() if chosen else None,
-        None if world is None else world.native,
-    )
-    if world is None and options.group_size > 1:
+    if world is None:
+        one_host, within = os.environ.get("LOCAL_WORLD_SIZE") == str(options.group_size), None
+    else:
+        one_host = world.native.local_size == world.native.size
+        within = world.native, options.global_ranks_in_group
+    timeout = options.timeout.total_seconds() if chosen else None
+    rank, size = options.group_rank, options.group_size
+    group = Group.through(options.store, rank, size, one_host, timeout, within)
+    if not dist.is_initialized() and size > 1:
         last_store[:] = [options.store]
     _clean_up_at_exit()
     return Backend(group) if _HAS_PYTHON_BACKENDS else ProcessGroup(group, options.group_id)

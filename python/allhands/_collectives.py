@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._distributed_c10d import AllreduceOptions, BarrierOptions, ReduceOp
+from torch._C._distributed_c10d import BarrierOptions, ReduceOp
 
 from ._cuda import Device
 from ._native import OPS, Buffer, Call, Error, GradSync, Group, Pending
@@ -41,16 +41,11 @@ class Collectives:
         self._passes = 0
 
     def allreduce(self, tensors: Tensors, opts: Any = None) -> Work | None:
-        if not isinstance(opts, AllreduceOptions):
-            tensors, opts = _allreduce_shorthand(tensors, opts)
-        return self.allreduce_coalesced(tensors, opts)
-
-    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work | None:
         stage, op = Staging(self.native), self._op(opts)
         calls = [Call.all_reduce(stage.target(tensor, True), op) for tensor in tensors]
         return self._submit(calls, stage, tensors, opts)
 
-    allreduce_sparse = allreduce
+    allreduce_coalesced = allreduce_sparse = allreduce
 
     def reduce(self, tensors: Tensors, opts: Any = None) -> Work | None:
         stage, op, root = Staging(self.native), self._op(opts), self._root(opts)
@@ -161,12 +156,11 @@ class Collectives:
         timeout = None if opts is None else _seconds(opts.timeout)
         return self._submit([Call.barrier()], Staging(self.native), [], opts, _CPU, timeout)
 
-    def monitored_barrier(self, opts: Any = None, wait_all_ranks: bool = False) -> None:
+    def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
         """A plain barrier, since every call's error already names the ranks that are late."""
         blocking = BarrierOptions()
         blocking.asyncOp = False
-        if opts is not None:
-            blocking.timeout = opts if isinstance(opts, timedelta) else opts.timeout
+        blocking.timeout = opts.timeout
         self.barrier(blocking)
 
     def send(self, tensors: Tensors, peer: int, tag: int = 0) -> Work | None:
@@ -310,7 +304,7 @@ class Collectives:
         return op
 
     def _root(self, opts: Any) -> int:
-        root: int = 0 if opts is None else opts if isinstance(opts, int) else opts.rootRank
+        root: int = 0 if opts is None else opts.rootRank
         if root < 0:
             raise self.native.reject(f"the root is {root}, but ranks count from 0")
         return root
@@ -332,11 +326,3 @@ class Collectives:
 def _seconds(timeout: timedelta) -> float | None:
     """torch marks an unset timeout by a negative one."""
     return timeout.total_seconds() if timeout > timedelta(0) else None
-
-
-def _allreduce_shorthand(tensors: Tensors | Tensor, op: Any) -> tuple[Tensors, AllreduceOptions]:
-    """`ProcessGroup.allreduce` also takes a lone tensor, and an op in place of options."""
-    opts = AllreduceOptions()
-    if op is not None:
-        opts.reduceOp = op
-    return [tensors] if isinstance(tensors, Tensor) else tensors, opts

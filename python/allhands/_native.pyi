@@ -72,7 +72,12 @@ class Group:
     def from_env(timeout: float | None) -> Group: ...
     @staticmethod
     def through(
-        store: object, rank: int, size: int, timeout: float | None, world: Group | None
+        store: object,
+        rank: int,
+        size: int,
+        one_host: bool,
+        timeout: float | None,
+        within: tuple[Group, Sequence[int]] | None,
     ) -> Group: ...
     @property
     def rank(self) -> int: ...

@@ -41,13 +41,13 @@ def init(timeout: timedelta | None = None) -> None:
     group = Group.from_env(None if timeout is None else timeout.total_seconds())
     try:
         store = _open_store(group)
+        if group.size > 1:
+            _export(group)
         dist.init_process_group(
             NAME, store=store, rank=group.rank, world_size=group.size, timeout=timeout
         )
     finally:
         group.destroy()
-    if group.size > 1:
-        _export(group)
 
 
 def _open_store(group: Group) -> dist.Store:

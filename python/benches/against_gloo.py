@@ -42,7 +42,8 @@ class Bench:
     def __init__(self, rounds: int, seconds: float) -> None:
         self.rounds, self.seconds = rounds, seconds
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.groups = {"allhands": dist.group.WORLD, "gloo": dist.new_group(backend="gloo")}
+        gloo = dist.new_group(backend="gloo")
+        self.groups: dict[str, Any] = {"allhands": dist.group.WORLD, "gloo": gloo}
 
     def compare(self, label: str, contenders: dict[str, Contender]) -> dict[str, float]:
         """Each contender's median, in microseconds."""

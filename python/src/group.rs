@@ -12,6 +12,7 @@ use crate::buffer::{Buffer, Owned, with_type};
 use crate::call::{Averager, Call, GradSync};
 use crate::cuda::CudaGroup;
 use crate::error::{blocking, exception};
+use crate::forming::Members;
 use crate::interrupt::{self, Interrupt};
 use crate::pending::Pending;
 use crate::store::TorchStore;
@@ -36,21 +37,26 @@ impl Group {
         Self::form(py, allhands::Group::builder(), timeout, None)
     }
 
-    /// Meets through torch's store. If `world` fails meanwhile, so does this.
+    /// Meets through torch's store. A subgroup passes the world, with its members' ranks there.
     #[staticmethod]
     fn through(
         py: Python<'_>,
         store: Py<PyAny>,
         rank: usize,
         size: usize,
+        one_host: bool,
         timeout: Option<f64>,
-        world: Option<&Self>,
+        within: Option<(Py<Self>, Vec<usize>)>,
     ) -> PyResult<Self> {
         let mut builder = allhands::Group::builder().rank(rank).size(size).store(TorchStore(store));
-        if world.is_some() {
+        if one_host {
+            builder = builder.interface("127.0.0.1");
+        }
+        let members = within.and_then(|(world, ranks)| Members::of(&world.get().handle, ranks));
+        if members.is_some() {
             builder = builder.rendezvous_timeout(SUBGROUP_RENDEZVOUS);
         }
-        Self::form(py, builder, timeout, world.map(|world| world.handle.clone()))
+        Self::form(py, builder, timeout, members)
     }
 
     #[getter]
@@ -187,23 +193,22 @@ impl Group {
         py: Python<'_>,
         mut builder: Builder,
         timeout: Option<f64>,
-        world: Option<GroupHandle>,
+        members: Option<Members>,
     ) -> PyResult<Self> {
         if let Some(timeout) = timeout.map(duration).transpose()? {
             builder = builder.timeout(Some(timeout)).rendezvous_timeout(timeout);
         }
         let interrupt = Arc::new(Interrupt::default());
         interrupt.begin_call();
-        // The world counts only until the group has formed, so the group holds it weakly.
-        let world = world.filter(|world| world.check().is_ok()).map(Arc::new);
-        let watched = world.as_ref().map_or_else(Weak::new, Arc::downgrade);
+        // They matter only until the group has formed, so the group holds them weakly.
+        let members = members.map(Arc::new);
+        let watched = members.as_ref().map_or_else(Weak::new, Arc::downgrade);
         let requests = Arc::clone(&interrupt);
         let builder = builder.interrupt(move || {
-            requests.is_requested() || watched.upgrade().is_some_and(|world| world.check().is_err())
+            requests.is_requested() || watched.upgrade().is_some_and(|all| all.obstacle().is_some())
         });
-        let owner = blocking(py, || {
-            builder.build().or_else(|error| world.map_or(Ok(()), |it| it.check()).and(Err(error)))
-        })?;
+        let owner = blocking(py, || builder.build())
+            .map_err(|error| members.and_then(|all| all.obstacle()).unwrap_or(error))?;
         Ok(Self { handle: owner.handle(), owner: Mutex::new(Some(owner)), interrupt })
     }
 

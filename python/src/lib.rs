@@ -5,6 +5,7 @@ mod buffer;
 mod call;
 mod cuda;
 mod error;
+mod forming;
 mod group;
 mod host;
 mod interrupt;

@@ -295,3 +295,25 @@ def test_functional_and_coalesced_collectives_work(rank):
     with dist._coalescing_manager():
         list(map(functools.partial(dist.all_reduce, op=ReduceOp.SUM), tensors))
     assert torch.equal(torch.cat(tensors), torch.cat([both, both[:3]]))
+
+
+@on_ranks()
+def test_the_short_forms_of_a_groups_methods_work(rank):
+    world, tensor = dist.group.WORLD, torch.tensor([rank + 1])
+    parts = [torch.tensor([0]), torch.tensor([0])]
+    world.allgather(parts, tensor).wait()
+    world.broadcast(tensor, 1).wait()
+    world.allreduce(tensor, ReduceOp.PRODUCT).wait()
+    world.barrier().wait()
+    assert [*parts, tensor] == [1, 2, 4]
+
+
+@pytest.mark.current_torch
+@on_ranks(backend="cpu:allhands,cuda:gloo", device_id=torch.device("cpu", 0))
+def test_mixed_backends_a_bound_device_and_monitored_barrier_work(rank):
+    other = dist.new_group()
+    dist.monitored_barrier()
+    if rank == 0:
+        with pytest.raises(allhands.Error, match="waiting for rank 1"):
+            dist.monitored_barrier(timeout=timedelta(milliseconds=100))
+    dist.barrier(other)

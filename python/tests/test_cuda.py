@@ -9,6 +9,7 @@ import ctypes
 import os
 import signal
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -77,6 +78,7 @@ def on_gpus(body, size=2, **settings):
 
 def test_every_call_gives_the_right_values():
     def body(rank, gpu, backend):
+        second = SimpleNamespace(rootRank=1, asyncOp=True)
         blocking = AllreduceOptions()
         blocking.asyncOp, blocking.reduceOp = False, ReduceOp.AVG
         for dtype in (torch.float16, torch.bfloat16, torch.float64, torch.int8, torch.int64):
@@ -85,7 +87,7 @@ def test_every_call_gives_the_right_values():
             assert tensor.tolist() == [2, 6]
 
         tensor = gpu.tensor([rank + 1], torch.int16)
-        backend.broadcast([tensor], 1).wait()
+        backend.broadcast([tensor], second).wait()
         assert tensor.tolist() == [2]
 
         whole = gpu.tensor([rank + 1] * 2)
@@ -96,7 +98,7 @@ def test_every_call_gives_the_right_values():
         assert part.tolist() == [2 * rank + 2]
         backend.reduce([part]).wait()
         assert part.tolist() == [[6], [4]][rank]
-        backend.gather_single(whole, part, 1).wait()
+        backend.gather_single(whole, part, second).wait()
         assert whole.tolist() == [[1, 2], [6, 4]][rank]
 
         stage = Staging(backend.native)

@@ -157,6 +157,13 @@ def test_an_exit_without_destroy_is_leaving_and_the_error_points_to_solo(rank):
             all_reduce()
 
 
+@on_ranks()
+def test_new_group_does_not_wait_for_a_rank_that_has_left(rank):
+    if rank == 0:
+        with pytest.raises(allhands.Error, match=r"rank 1 .* left"):
+            dist.new_group()
+
+
 @on_ranks(exits={1: 1})
 def test_an_uncaught_exception_reaches_the_others(rank):
     if rank == 1:
