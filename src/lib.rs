@@ -31,3 +31,5 @@ pub use group::{CudaGroup, CudaTransfer, Work};
 pub use half::{bf16, f16};
 pub use launch::threads::spawn;
 pub use rendezvous::Store;
+#[cfg(fuzzing)]
+pub use rendezvous::fuzz;

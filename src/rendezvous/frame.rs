@@ -10,7 +10,7 @@ pub(crate) const MEMBER_LIMIT: usize = 64 << 20;
 
 const PREFIX: usize = size_of::<u32>();
 /// The buffer grows by at most this much beyond what has really arrived.
-const STEP: usize = 16 << 10;
+pub(super) const STEP: usize = 16 << 10;
 
 pub(crate) fn encode(message: &impl Serialize) -> Vec<u8> {
     let mut frame = postcard::to_extend(message, vec![0; PREFIX]).expect("messages serialise");

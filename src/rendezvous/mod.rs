@@ -5,6 +5,8 @@ pub(crate) mod environment;
 mod file_store;
 mod formation;
 mod frame;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod handshake;
 mod hostlist;
 pub(crate) mod launchers;
