@@ -77,6 +77,8 @@ pub(crate) fn builders(size: usize) -> Result<Vec<Builder>> {
     if !(1..=MAX_RANKS).contains(&size) {
         return Err(Error::Config(format!("a group has 1 to {MAX_RANKS} ranks, not {size}")));
     }
+    // Every rank's descriptors are in this one process.
+    crate::sys::make_room_for_files(4 * size);
     let (job, secret) = (random_name()?, random_name()?);
     let builder =
         |rank| Group::builder().rank(rank).size(size).local().job(&job).token(secret.as_str());

@@ -109,6 +109,9 @@ impl Driver {
                 self.lines.remove(&line);
                 self.closed(purpose, &hangup);
             }
+            (Event::Starved(error), _) => {
+                warn(format_args!("rank {}: could not accept a connection: {error}", self.rank));
+            }
             _ => drop(self.switchboard.detach(line)),
         }
     }

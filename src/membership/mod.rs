@@ -215,6 +215,9 @@ impl Membership {
     }
 
     fn left(&self, departure: Departure) -> Cause {
+        // A goodbye is lost when a rank's neighbours leave with it, as when one leaver fails the rest.
+        let earliest = lock(&self.bulletin.departures).earliest;
+        let departure = earliest.filter(|_| departure.after.is_none()).unwrap_or(departure);
         let first = self.departure(departure.because_of).unwrap_or(departure);
         Cause::Left { peer: self.roster.peer(first.rank), after: first.after }
     }

@@ -140,6 +140,10 @@ impl Meeting {
                     self.count_speaker();
                 }
             }
+            (Event::Starved(error), _) => {
+                let reason = format!("could not accept a connection: {error}");
+                self.end(&Notice::Failed(Cause::Aborted { peer: self.own.peer.clone(), reason }));
+            }
             (Event::Closed(_), Some(seat)) => {
                 let peer = seat.applicant.peer.clone();
                 self.end(&Notice::Failed(Cause::Died { peer }));
@@ -174,7 +178,7 @@ impl Meeting {
             Some(Refusal::Job { ours: applicant.job.clone(), theirs: self.own.job.clone() })
         } else if applicant.size != self.own.size {
             Some(Refusal::Size { ours: applicant.size, theirs: self.own.size })
-        } else if applicant.peer.rank == 0 && applicant.peer != self.own.peer {
+        } else if applicant.peer.rank == 0 && applicant.ticket != self.own.ticket {
             Some(duplicate(&self.own.peer))
         } else {
             self.seats

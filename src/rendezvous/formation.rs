@@ -11,6 +11,7 @@ use super::handshake::{Claim, Credentials};
 use super::protocol::{Applicant, Notice, Plan, Report};
 use super::roster::{self, Roster};
 use super::search::Seat;
+use super::secret::random;
 use super::switchboard::{Event, Hangup, Line, Switchboard};
 use super::venue::{self, Card, Opening, Venue};
 use super::{Place, Settings, frame};
@@ -108,6 +109,7 @@ impl<'a> Formation<'a> {
             job: settings.job.clone(),
             size: settings.size,
             peer: roster::this_process(settings.rank),
+            ticket: random(),
             machine: roster::machine_id(),
             shares_memory: settings.shared_memory,
             heartbeat_timeout: settings.heartbeat_timeout,
@@ -313,8 +315,10 @@ impl<'a> Formation<'a> {
                 (Some((line, Event::Closed(hangup))), Some(offer))
                     if self.dials.contains_key(&line) =>
                 {
-                    let cause = self.unreachable(offer.roster, self.dials[&line], &hangup);
-                    self.switchboard.send(seat.line, &Report::Failed(cause));
+                    if let Some(cause) = self.unreachable(offer.roster, self.dials[&line], &hangup)
+                    {
+                        self.switchboard.send(seat.line, &Report::Failed(cause));
+                    }
                 }
                 (other, _) => self.early.extend(other),
             }
@@ -333,25 +337,32 @@ impl<'a> Formation<'a> {
         }
     }
 
-    fn unreachable(&self, roster: &Roster, rank: usize, hangup: &Hangup) -> Cause {
+    /// None for a rank that is surely gone, since the coordinator is about to learn why.
+    fn unreachable(&self, roster: &Roster, rank: usize, hangup: &Hangup) -> Option<Cause> {
         let (from, peer) = (self.applicant.peer.rank, roster.peer(rank));
+        if let Hangup::Io(error) = hangup
+            && sys::is_out_of_files(error)
+        {
+            let reason = format!("could not open a connection: {error}");
+            return Some(Cause::Aborted { peer: self.applicant.peer.clone(), reason });
+        }
         if hangup.is_absence() && roster.members[from].machine == roster.members[rank].machine {
-            return Cause::Died { peer };
+            return None;
         }
         let detail = format!("{hangup}; ALLHANDS_INTERFACE chooses the network that ranks use");
-        Cause::Unreachable { from, peer, detail }
+        Some(Cause::Unreachable { from, peer, detail })
     }
 
     pub(super) fn next_event(&mut self, timeout: Duration) -> Result<Option<(Line, Event)>> {
-        if let Some(event) = self.switchboard.next_event() {
-            return Ok(Some(event));
+        let event = self.switchboard.next_event().or_else(|| {
+            self.switchboard.wait(timeout.min(SLICE));
+            self.switchboard.next_event()
+        });
+        match event {
+            None => (self.needs.interrupt)().map(|()| None),
+            Some((_, Event::Starved(error))) => Err(error).context("accept a connection"),
+            event => Ok(event),
         }
-        self.switchboard.wait(timeout.min(SLICE));
-        let event = self.switchboard.next_event();
-        if event.is_none() {
-            (self.needs.interrupt)()?;
-        }
-        Ok(event)
     }
 
     pub(super) fn failed(cause: Cause) -> Error {

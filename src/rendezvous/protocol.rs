@@ -31,6 +31,8 @@ pub(crate) struct Applicant {
     pub(crate) job: String,
     pub(crate) size: usize,
     pub(crate) peer: Peer,
+    /// Random. Tells apart threads of one process that claim the same rank.
+    pub(crate) ticket: u64,
     pub(crate) machine: u128,
     pub(crate) shares_memory: bool,
     pub(crate) heartbeat_timeout: Duration,

@@ -17,6 +17,7 @@ use crate::sys::{Endpoint, Socket};
 
 /// Connections that have proved nothing yet, beyond one for each rank. The oldest makes room.
 const SPARE_STRANGERS: usize = 128;
+const FLOOD: usize = 16;
 /// A dial that was taken for a stranger and dropped is made again this many times.
 const REDIALS: u32 = 8;
 /// Accepts in one turn, so that a flood leaves time for the other connections.
@@ -37,6 +38,9 @@ pub(crate) enum Event {
     Connected,
     Frame(Vec<u8>),
     Closed(Hangup),
+    /// Connections cannot be accepted, for want of descriptors or memory. It belongs to no line, and
+    /// comes once; every turn tries again.
+    Starved(io::Error),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -86,6 +90,7 @@ pub(crate) struct Switchboard {
     ready: Events,
     listeners: Vec<(Socket, Credentials)>,
     backlog: bool,
+    starved: bool,
     connections: HashMap<Line, Connection>,
     strangers: BTreeSet<Line>,
     most_strangers: usize,
@@ -100,6 +105,7 @@ impl Switchboard {
             ready: Events::with_capacity(64),
             listeners: Vec::new(),
             backlog: false,
+            starved: false,
             connections: HashMap::new(),
             strangers: BTreeSet::new(),
             most_strangers: ranks + SPARE_STRANGERS,
@@ -181,21 +187,28 @@ impl Switchboard {
         let tokens: Vec<Token> = self.ready.iter().map(mio::event::Event::token).collect();
         let knocked = tokens.contains(&LISTENER);
         tokens.into_iter().for_each(|token| self.serve(Line(token.0)));
-        if knocked || self.backlog {
+        if knocked || self.backlog || self.starved {
             self.accept();
         }
     }
 
     fn accept(&mut self) {
+        let was_starved = std::mem::take(&mut self.starved);
         self.backlog = false;
-        for index in 0..self.listeners.len() {
-            let drained = (0..ACCEPTS_PER_TURN).any(|_| !self.accept_one(index));
-            self.backlog |= !drained;
+        for listener in 0..self.listeners.len() {
+            match (0..ACCEPTS_PER_TURN).try_for_each(|_| self.accept_one(listener)) {
+                Ok(()) => self.backlog = true,
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                Err(error) => {
+                    if !std::mem::replace(&mut self.starved, true) && !was_starved {
+                        self.events.push_back((Line(LISTENER.0), Event::Starved(error)));
+                    }
+                }
+            }
         }
     }
 
-    /// False when it is no use trying again at once.
-    fn accept_one(&mut self, listener: usize) -> bool {
+    fn accept_one(&mut self, listener: usize) -> io::Result<()> {
         let (listener, credentials) = &self.listeners[listener];
         let credentials = credentials.clone();
         match listener.accept() {
@@ -205,25 +218,21 @@ impl Switchboard {
                 }
                 let (line, mut output) = (self.new_line(), Vec::new());
                 let handshake = Handshake::listen(credentials, random(), &mut output);
-                if self.add(line, socket, Phase::Shaking(handshake.into(), None), output).is_ok() {
-                    self.strangers.insert(line);
-                }
-                true
+                self.add(line, socket, Phase::Shaking(handshake.into(), None), output)?;
+                self.strangers.insert(line);
             }
-            Err(error) if error.kind() == ErrorKind::WouldBlock => false,
-            Err(error) if error.kind() == ErrorKind::ConnectionAborted => true,
-            Err(error) => {
-                let made_room = self.drop_oldest_stranger();
-                if !made_room {
-                    crate::error::warn(format_args!("could not accept a connection: {error}"));
-                }
-                made_room
+            Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
+            // A flood must not use up the descriptors, but a few strangers are likely to be ranks.
+            Err(error) if error.kind() != ErrorKind::WouldBlock && self.strangers.len() > FLOOD => {
+                self.drop_oldest_stranger();
             }
+            Err(error) => return Err(error),
         }
+        Ok(())
     }
 
-    fn drop_oldest_stranger(&mut self) -> bool {
-        self.strangers.first().copied().and_then(|line| self.remove(line)).is_some()
+    fn drop_oldest_stranger(&mut self) {
+        self.strangers.first().copied().map(|line| self.remove(line));
     }
 
     fn start_dial(&mut self, line: Line, dial: Dial) {
