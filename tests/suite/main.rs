@@ -10,6 +10,7 @@ mod command;
 mod cuda;
 #[cfg(feature = "cli")]
 mod doctor;
+mod faults;
 mod gradients;
 mod harness;
 #[cfg(feature = "cli")]
