@@ -103,9 +103,9 @@ pub(crate) struct Handshake {
 }
 
 enum State {
-    AwaitingResponse,
-    AwaitingChallenge(Claim),
-    AwaitingProof(Claim, Nonce),
+    Listening,
+    Dialled(Claim),
+    Responded(Claim, Nonce),
 }
 
 impl Handshake {
@@ -114,11 +114,11 @@ impl Handshake {
         let greeting = Greeting { magic: MAGIC, protocol: PROTOCOL };
         let generation = credentials.generation;
         output.extend(frame::encode(&Challenge { greeting, generation, nonce }));
-        Self { credentials, nonce, state: State::AwaitingResponse }
+        Self { credentials, nonce, state: State::Listening }
     }
 
     pub(crate) fn dial(credentials: Credentials, nonce: Nonce, claim: Claim) -> Self {
-        Self { credentials, nonce, state: State::AwaitingChallenge(claim) }
+        Self { credentials, nonce, state: State::Dialled(claim) }
     }
 
     /// Takes a frame's body and appends any answer to `output`. Gives the claim once the other end
@@ -129,14 +129,14 @@ impl Handshake {
         output: &mut Vec<u8>,
     ) -> Result<Option<Claim>, Rejection> {
         match self.state {
-            State::AwaitingChallenge(claim) => {
+            State::Dialled(claim) => {
                 let theirs = self.read_challenge(body)?;
                 let proof = finish(self.mac(b"dial", theirs, self.nonce, claim));
                 output.extend(frame::encode(&Response { nonce: self.nonce, claim, proof }));
-                self.state = State::AwaitingProof(claim, theirs);
+                self.state = State::Responded(claim, theirs);
                 Ok(None)
             }
-            State::AwaitingResponse => {
+            State::Listening => {
                 let Response { nonce, claim, proof } =
                     frame::decode(body).ok_or(Rejection::Junk)?;
                 let proved =
@@ -145,7 +145,7 @@ impl Handshake {
                 output.extend(frame::encode(&ours));
                 proved.then_some(Some(claim)).ok_or(Rejection::Refused(Refusal::Secret))
             }
-            State::AwaitingProof(claim, theirs) => {
+            State::Responded(claim, theirs) => {
                 let proof: Option<Proof> = frame::decode(body).ok_or(Rejection::Junk)?;
                 let mac = self.mac(b"door", theirs, self.nonce, claim);
                 let proved = proof.is_some_and(|proof| mac.verify_slice(&proof).is_ok());

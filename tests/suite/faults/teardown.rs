@@ -75,7 +75,7 @@ fn destroy_returns_while_a_started_call_is_stuck_in_the_users_code() {
             return group.barrier();
         }
         let (_release, stuck) = mpsc::channel::<()>();
-        let _call = group.start(stuck, |_, stuck| Ok(stuck.recv().unwrap_or_default()))?;
+        let _call = group.start(stuck, |_, stuck| stuck.recv().or(Ok(())))?;
         group.destroy()
     });
     assert_blamed(&report, 0, "call in flight");
