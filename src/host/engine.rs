@@ -17,6 +17,8 @@ use crate::simd::{self, Reducer};
 const SMALL: usize = 64 << 10;
 /// What a leader sends in one step of a ring.
 const RING_PIECE: usize = 512 << 10;
+/// Loopback has no latency to hide, and moves a few single packets faster than one longer write.
+const LOOPBACK_PACKET: usize = 65_000;
 /// Bounds the scratch memory at any number of nodes.
 const LONGEST_SEGMENT: usize = 16 << 20;
 
@@ -70,7 +72,7 @@ impl Engine {
         if !self.spans_nodes() {
             return self.at_board(|board| within_node::all_reduce(board, op, reducer, data));
         }
-        chunks(data.len(), self.segment_size(reducer)).try_for_each(|segment| {
+        chunks(data.len(), self.segment_size(reducer, data.len())).try_for_each(|segment| {
             self.reduce_across(op, reducer, &mut data[segment], Audience::Everyone)
         })
     }
@@ -84,7 +86,9 @@ impl Engine {
         data: &mut dyn Staged,
     ) -> Result<()> {
         let mut staged = std::mem::take(&mut self.staged);
-        for units in chunks(units, self.segment_size(reducer) / reducer.unit()) {
+        for units in
+            chunks(units, self.segment_size(reducer, units * reducer.unit()) / reducer.unit())
+        {
             let wire = grown(&mut staged, units.len() * reducer.unit());
             data.fill(units.clone(), wire);
             self.all_reduce(op, reducer, wire)?;
@@ -124,7 +128,10 @@ impl Engine {
         if !self.spans_nodes() {
             return match &mut self.board {
                 Some(board) => within_node::reduce_scatter(board, op, reducer, input, output),
-                None => Ok(simd::copy(output, input)),
+                None => {
+                    simd::copy(output, input);
+                    Ok(())
+                }
             };
         }
         let (mesh, mut staged) = (Arc::clone(&self.mesh), std::mem::take(&mut self.staged));
@@ -132,8 +139,8 @@ impl Engine {
         let by_node =
             || (0..mesh.nodes.count()).flat_map(|node| mesh.nodes.members(node).iter().copied());
         let position = mesh.nodes.ranks_before(self.node) + mesh.nodes.place_of(mesh.rank);
-        let longest =
-            whole_units(self.segment_size(reducer) / size, reducer.unit()).max(reducer.unit());
+        let longest = whole_units(self.segment_size(reducer, input.len()) / size, reducer.unit())
+            .max(reducer.unit());
         for chunk in chunks(output.len(), longest) {
             let (pieces, wire) =
                 (Blocks::Even(chunk.len()), grown(&mut staged, size * chunk.len()));
@@ -320,11 +327,11 @@ impl Engine {
         self.at_board(|board| within_node::broadcast(board, op, data, 0))
     }
 
-    fn segment_size(&self, reducer: Reducer) -> usize {
+    fn segment_size(&self, reducer: Reducer, len: usize) -> usize {
         let size = match (&self.board, self.mesh.nodes.count()) {
             (Some(board), 1) => board.capacity(),
             (None, 1) => SMALL,
-            (_, 2) => RING_PIECE,
+            (_, 2) if len <= RING_PIECE && self.mesh.nodes.on_one_machine => LOOPBACK_PACKET,
             (_, count) => (count * RING_PIECE).min(LONGEST_SEGMENT),
         };
         whole_units(size, reducer.unit())

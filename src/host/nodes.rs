@@ -6,6 +6,7 @@ use crate::rendezvous::Roster;
 
 /// Nodes are numbered in the order of their leaders.
 pub(crate) struct Nodes {
+    pub(super) on_one_machine: bool,
     members: Vec<Vec<usize>>,
     /// By rank: its node, and its place among that node's members.
     places: Vec<(usize, usize)>,
@@ -15,7 +16,12 @@ pub(crate) struct Nodes {
 
 impl Nodes {
     pub(crate) fn new(roster: &Roster) -> Self {
-        let mut nodes = Self { members: Vec::new(), places: Vec::new(), ranks_before: Vec::new() };
+        let mut nodes = Self {
+            on_one_machine: roster.beside(0).count() == roster.size(),
+            members: Vec::new(),
+            places: Vec::new(),
+            ranks_before: Vec::new(),
+        };
         let mut by_machine = HashMap::new();
         for (rank, member) in roster.members.iter().enumerate() {
             let new = nodes.members.len();

@@ -70,7 +70,7 @@ fn all_reduce_split(
     let block = |rank: usize| (rank * longest).min(len)..((rank + 1) * longest).min(len);
     let cells = Cells::new(board, unit, longest);
     let mut reduced = 0..0;
-    for fresh in chunks(longest, cells.payload).chain([0..0]) {
+    for fresh in chunks(longest, cells.payload).chain(std::iter::once(0..0)) {
         let outbox = board.outbox(cells.total);
         for rank in 0..size {
             let piece = &data[within(block(rank), if rank == me { &reduced } else { &fresh })];
