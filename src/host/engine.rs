@@ -77,7 +77,8 @@ impl Engine {
         })
     }
 
-    /// An all-reduce of data that only ever exists one cache-sized segment at a time.
+    /// An all-reduce of data that only ever exists one cache-sized segment at a time. Between nodes
+    /// it takes the same steps as a plain one.
     pub(crate) fn all_reduce_staged(
         &mut self,
         op: &mut Op<'_>,
@@ -91,7 +92,10 @@ impl Engine {
         {
             let wire = grown(&mut staged, units.len() * reducer.unit());
             data.fill(units.clone(), wire);
-            self.all_reduce(op, reducer, wire)?;
+            match self.spans_nodes() {
+                true => self.reduce_across(op, reducer, wire, Audience::Everyone)?,
+                false => self.all_reduce(op, reducer, wire)?,
+            }
             data.drain(units, wire);
         }
         self.staged = staged;
