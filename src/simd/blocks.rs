@@ -6,7 +6,7 @@
 
 use std::hint::black_box;
 
-use bytemuck::{Pod, bytes_of, cast_slice, cast_slice_mut, pod_read_unaligned};
+use bytemuck::{Pod, Zeroable, bytes_of, bytes_of_mut, pod_read_unaligned};
 use half::{bf16, f16};
 
 use super::fold::{Parts, Sum, fold};
@@ -26,8 +26,6 @@ pub(crate) struct Codec {
     pack: fn(&mut [u8], &[u8], f32),
     unpack: fn(&mut [u8], &[u8], f64, f64, &mut f64),
     reducer: Reducer,
-    /// Bytes of gradient in a block.
-    span: usize,
     /// The largest finite gradient.
     limit: f64,
 }
@@ -53,8 +51,7 @@ impl Codec {
 
     fn of<G: Format<Value = f32>, E: Encoding>(sum: Kernel, limit: f64) -> Self {
         let reducer = Reducer::of_units(size_of::<E::Block>(), sum);
-        let span = size_of::<[G::Stored; BLOCK]>();
-        Self { pack: pack::<G, E>, unpack: unpack::<G, E>, reducer, span, limit }
+        Self { pack: pack::<G, E>, unpack: unpack::<G, E>, reducer, limit }
     }
 
     /// Adds blocks.
@@ -69,36 +66,13 @@ impl Codec {
 
     /// Fills `wire` with `gradient * factor`, and pads the last block with zeros.
     pub(crate) fn pack(self, wire: &mut [u8], gradient: &[u8], factor: f32) {
-        let whole = gradient.len() >> self.span.ilog2();
-        let (gradient, rest) = gradient.split_at(whole * self.span);
-        let (wire, last) = wire.split_at_mut(whole * self.unit());
         (self.pack)(wire, gradient, factor);
-        if !rest.is_empty() {
-            let mut padded = [0.0f32; BLOCK];
-            let padded = &mut cast_slice_mut(&mut padded)[..self.span];
-            super::copy(&mut padded[..rest.len()], rest);
-            (self.pack)(last, padded, factor);
-        }
     }
 
     /// Sets `gradient` to `wire * factor` and adds its squares to `squares`, which stays finite
     /// only if the gradient is. Those bits depend neither on the processor nor on where runs end.
     pub(crate) fn unpack(self, gradient: &mut [u8], wire: &[u8], factor: f64, squares: &mut f64) {
-        let whole = gradient.len() >> self.span.ilog2();
-        let (gradient, rest) = gradient.split_at_mut(whole * self.span);
-        let (wire, last) = wire.split_at(whole * self.unit());
         (self.unpack)(gradient, wire, factor, self.limit, squares);
-        if !rest.is_empty() {
-            let mut padded = [0.0f32; BLOCK];
-            (self.unpack)(
-                &mut cast_slice_mut(&mut padded)[..self.span],
-                last,
-                factor,
-                self.limit,
-                squares,
-            );
-            super::copy(rest, &cast_slice(&padded)[..rest.len()]);
-        }
     }
 }
 
@@ -131,7 +105,7 @@ impl<F: Format<Value = f32>> Encoding for F {
     }
 }
 
-#[derive(Clone, Copy, Pod, bytemuck::Zeroable)]
+#[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Ranged {
     bound: Bound,
@@ -139,7 +113,7 @@ struct Ranged {
 }
 
 /// The high word of an f64, whose range covers any f32 times any weight.
-#[derive(Clone, Copy, Pod, bytemuck::Zeroable)]
+#[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(transparent)]
 struct Bound(u32);
 
@@ -227,22 +201,20 @@ fn add_ranged_parts(isa: impl Isa, parts: &Parts<'_>, count: usize) {
 fn pack<G: Format<Value = f32>, E: Encoding>(wire: &mut [u8], gradient: &[u8], factor: f32) {
     dispatch!(isa => {
         let span = size_of::<[G::Stored; BLOCK]>();
-        let Some(last) = (gradient.len() / span).checked_sub(1) else { return };
-        let mut survey = E::survey(read::<G>(isa, gradient, 0), factor);
+        let (whole, rest) = gradient.split_at(gradient.len() / span * span);
+        let mut padded = [G::Stored::zeroed(); BLOCK];
+        bytes_of_mut(&mut padded)[..rest.len()].copy_from_slice(rest);
+        let stored = |at: usize| whole.get(at * span..(at + 1) * span).unwrap_or(bytes_of(&padded));
+
+        let mut survey = E::survey(G::load(isa, pod_read_unaligned(stored(0))), factor);
         for (at, block) in wire.chunks_exact_mut(size_of::<E::Block>()).enumerate() {
             // A survey is a long chain of dependent steps, so it runs a block ahead.
-            let next = E::survey(read::<G>(isa, gradient, last.min(at + 1)), factor);
-            let encoded = E::encode(isa, read::<G>(isa, gradient, at), factor, survey);
-            block.copy_from_slice(bytes_of(&encoded));
+            let next = E::survey(G::load(isa, pod_read_unaligned(stored(at + 1))), factor);
+            let values = G::load(isa, pod_read_unaligned(stored(at)));
+            block.copy_from_slice(bytes_of(&E::encode(isa, values, factor, survey)));
             survey = next;
         }
     })
-}
-
-#[inline(always)]
-fn read<G: Format<Value = f32>>(isa: impl Isa, gradient: &[u8], block: usize) -> Values {
-    let span = size_of::<[G::Stored; BLOCK]>();
-    G::load(isa, pod_read_unaligned(&gradient[block * span..][..span]))
 }
 
 fn unpack<G: Format<Value = f32>, E: Encoding>(
@@ -254,8 +226,10 @@ fn unpack<G: Format<Value = f32>, E: Encoding>(
 ) {
     dispatch!(isa => {
         let mut total = *squares;
-        let blocks = wire.chunks_exact(size_of::<E::Block>());
-        for (stored, block) in gradient.chunks_exact_mut(size_of::<[G::Stored; BLOCK]>()).zip(blocks) {
+        let mut whole = gradient.chunks_exact_mut(size_of::<[G::Stored; BLOCK]>());
+        let mut padded = [G::Stored::zeroed(); BLOCK];
+        for block in wire.chunks_exact(size_of::<E::Block>()) {
+            let stored = whole.next().unwrap_or(bytes_of_mut(&mut padded));
             let (values, scale) = E::decode(isa, pod_read_unaligned(block));
             let factor = factor * scale;
             let raw = sum_of_squares(values);
@@ -275,6 +249,8 @@ fn unpack<G: Format<Value = f32>, E: Encoding>(
             };
             stored.copy_from_slice(bytes_of(&G::store(isa, values)));
         }
+        let rest = whole.into_remainder();
+        rest.copy_from_slice(&bytes_of(&padded)[..rest.len()]);
         *squares = total;
     })
 }
