@@ -29,6 +29,10 @@ use session::Session;
 pub use flight::Work;
 pub use messages::CudaTransfer;
 
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/cuda.md")]
+struct Manual;
+
 /// A [`Group`]'s calls on the memory of one GPU, from [`Group::attach_cuda`].
 ///
 /// Each call is queued on a stream, after the work already there, and returns a [`Work`]. Later

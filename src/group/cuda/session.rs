@@ -18,11 +18,14 @@ use crate::group::{Group, GroupHandle};
 use crate::membership::{Membership, SLICE};
 use crate::sys::lock;
 
+/// A launch takes less than this, and on a busy host one yield can take far longer.
+const SPIN_TIME: Duration = Duration::from_micros(100);
 /// A wait yields for this long before it sleeps, since most calls are shorter.
-const SPIN_TIME: Duration = Duration::from_millis(2);
+const YIELD_TIME: Duration = Duration::from_millis(2);
 /// How long a failed call gives NCCL to finish a launch. One that came after the call had returned
 /// could find its buffers freed.
 const LAUNCH_TIME: Duration = Duration::from_millis(30);
+/// How long it gives the abort, with an NCCL that keeps the launch's state in the calling thread.
 const CLEAN_UP_TIME: Duration = Duration::from_secs(4);
 /// How long an error of NCCL's waits for word of why. It sees a peer's death as its own failure.
 const EXPLANATION_TIME: Duration = Duration::from_secs(1);
@@ -206,6 +209,8 @@ impl Session {
                 }
             }
             if waited < SPIN_TIME {
+                std::hint::spin_loop();
+            } else if waited < YIELD_TIME {
                 thread::yield_now();
             } else {
                 // Oversleeping then adds about 1% to the call.

@@ -7,7 +7,7 @@ use allhands::{CudaGroup, CudaTransfer, Error, ReduceOp, Result, bf16, f16};
 use super::{attach, counter, download, gpus, hold, join, real_gpus, stand_in, start_sum, upload};
 use crate::reference::Sample;
 
-/// NCCL averages floats by a rounded 1/n, so they get `slack`. All else must be exact.
+/// NCCL averages floats by a rounded 1/n, so those need only be near. All else must be exact.
 fn check_reductions<T: Sample + DeviceRepr>(
     cuda: &CudaGroup,
     op: ReduceOp,
@@ -322,6 +322,17 @@ fn calls_follow_their_stream_and_another_stream_can_follow_them() {
         second.synchronize()?;
         assert_eq!(download(&cuda, &copy), [2; 9]);
         work.wait()
+    });
+}
+
+#[test]
+fn handles_can_go_to_other_threads() {
+    gpus(2).run_all(|group| {
+        let cuda = attach(group)?;
+        let work = std::thread::spawn(move || start_sum(&cuda)).join().unwrap()?;
+        std::thread::scope(|scope| scope.spawn(|| work.wait()).join().unwrap())?;
+        assert!(work.is_done());
+        Ok(())
     });
 }
 

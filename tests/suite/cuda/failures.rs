@@ -79,11 +79,8 @@ fn a_frozen_rank_is_named() {
     let report = gpus(3).env("ALLHANDS_HEARTBEAT_TIMEOUT", "3").run(|me| {
         let (_group, cuda) = join(me)?;
         if me.rank() == 1 {
-            me.wait_for("attached 0");
-            me.wait_for("attached 2");
             me.freeze(1);
         }
-        me.post(&format!("attached {}", me.rank()));
         start_sum(&cuda)?.wait()
     });
     assert_blamed(&report, 1, "frozen or cut off");
@@ -92,8 +89,7 @@ fn a_frozen_rank_is_named() {
 #[test]
 fn a_late_rank_is_named_at_the_deadline_even_if_nobody_waits() {
     let report = gpus(3).run(|me| {
-        let (group, cuda) = join(me)?;
-        group.barrier()?;
+        let (_group, cuda) = join(me)?;
         if me.rank() == 2 {
             (0..2).for_each(|rank| me.wait_for_end(rank));
             return Ok(());
@@ -308,7 +304,6 @@ fn an_error_of_one_ranks_device_or_nccl_reaches_all() {
         let Some(harness) = stand_in(3) else { return };
         let report = harness.run(move |me| {
             let (group, cuda) = join(me)?;
-            group.barrier()?;
             if me.rank() == 1 {
                 inject(fault);
             }
@@ -324,8 +319,7 @@ fn an_error_of_one_ranks_device_or_nccl_reaches_all() {
 fn a_kernel_that_hangs_among_live_ranks_meets_the_deadline() {
     let Some(harness) = stand_in(3) else { return };
     let report = harness.run(|me| {
-        let (group, cuda) = join(me)?;
-        group.barrier()?;
+        let (_group, cuda) = join(me)?;
         inject(c"kernel-hangs");
         start_sum(&cuda.with_timeout(Some(Duration::from_secs(1))))?.wait()
     });

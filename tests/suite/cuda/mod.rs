@@ -66,7 +66,11 @@ fn attach(group: &Group) -> Result<CudaGroup> {
 
 fn join(me: &Rank) -> Result<(Group, CudaGroup)> {
     let group = me.join()?;
-    attach(&group).map(|cuda| (group, cuda))
+    let cuda = attach(&group)?;
+    // A fault that follows must not reach a slower rank while it is still attaching.
+    me.post(&format!("attached {}", me.rank()));
+    (0..me.size()).for_each(|rank| me.wait_for(&format!("attached {rank}")));
+    Ok((group, cuda))
 }
 
 fn upload<T: DeviceRepr>(cuda: &CudaGroup, values: &[T]) -> CudaSlice<T> {

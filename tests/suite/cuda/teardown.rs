@@ -57,7 +57,6 @@ fn an_abort_that_never_returns_is_abandoned() {
     let Some(harness) = stand_in(3) else { return };
     let report = harness.env("STANDIN_FAULTS", "abort-hangs").run(|me| {
         let (group, cuda) = join(me)?;
-        let _ = group.barrier();
         if me.rank() == 1 {
             me.die();
         }
@@ -105,6 +104,7 @@ fn two_communicators_with_work_pending_and_a_dead_peer_end_in_either_order() {
         }
         let works = [first.barrier()?, second.barrier()?];
         me.post(&format!("queued {}", me.rank()));
+        me.wait_for_end(2);
         for group in if me.rank() == 0 { [whole, part] } else { [part, whole] } {
             assert_eq!(
                 group.destroy().unwrap_err().cause().map(|cause| cause.ranks()),
@@ -185,10 +185,10 @@ fn forming_and_ending_groups_leaves_descriptors_threads_and_device_memory_flat()
                 baseline = usage();
             }
         }
-        // Threads that nobody joins take a moment to go. A leak meets the harness's deadline.
-        while usage().iter().zip(baseline).any(|(now, before)| *now > before) {
-            thread::sleep(Duration::from_millis(10));
-        }
+        // Threads that nobody joins take a moment to go.
+        let is_flat = || usage().iter().zip(baseline).all(|(now, before)| *now <= before);
+        (0..1000).take_while(|_| !is_flat()).for_each(|_| thread::sleep(Duration::from_millis(20)));
+        assert!(is_flat(), "from {baseline:?} to {:?}", usage());
         Ok(())
     });
     report.values();
