@@ -11,7 +11,7 @@ from torch._C._distributed_c10d import BarrierOptions, ReduceOp
 from ._cuda import Device
 from ._native import OPS, Buffer, Call, Error, GradSync, Group, Pending
 from ._tensors import Staging, counts
-from ._work import Completer, Work
+from ._work import Completer, Work, in_backward
 
 _CPU = torch.device("cpu")
 # A ReduceOp hashes to its number, which is the quickest way to read it.
@@ -32,6 +32,8 @@ class Collectives:
 
     def __init__(self, group: Group) -> None:
         self.native = group
+        # Within one host, a call is work for the very cores that a backward pass is using.
+        self.overlaps_backward = group.local_size < group.size
         self._completer = Completer()
         self._device: Device | None = None
         self._timeout: float | None = None
@@ -194,7 +196,7 @@ class Collectives:
             oldest = self._passes - _IDLE_PASSES
             self._layouts = {key: used for key, used in self._layouts.items() if used[1] >= oldest}
         call = sync.average_flat(Staging(self.native).source(flat))
-        return Work([self._start([call], flat.device, None)], flat, flat.device, self._completer)
+        return Work(self._begin([call], flat.device, None), flat, flat.device, self._completer)
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._timeout = _seconds(timeout)
@@ -229,13 +231,22 @@ class Collectives:
                 stage.copy_back()
             return None
         device = device or outputs[0].device
-        parts = [self._start(calls, device, timeout)]
+        parts = self._begin(calls, device, timeout)
         finish = stage.copy_back if stage.copies else None
         work = Work(parts, list(outputs), device, self._completer, finish)
         if blocking:
             work.wait()
             return None
         return work
+
+    def _begin(
+        self, calls: Sequence[Call], device: torch.device, timeout: float | None
+    ) -> list[Pending]:
+        """Starts `calls`, or runs them now where handing them to a thread could only cost time."""
+        if device.type == "cpu" and not self.overlaps_backward and in_backward():
+            self.native.run(calls, timeout or self._timeout)
+            return []
+        return [self._start(calls, device, timeout)]
 
     def _start(self, calls: Sequence[Call], device: torch.device, timeout: float | None) -> Pending:
         runner = self.native if device.type == "cpu" else self._attach(device)

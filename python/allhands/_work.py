@@ -15,6 +15,10 @@ from ._native import Error, Pending
 _POLL_SECONDS = 0.001
 
 
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 class Work(dist.Work):
     """Done when all its parts are. `finish` then runs once, on whichever thread waits first."""
 
@@ -74,7 +78,10 @@ class Work(dist.Work):
             settled = torch.futures.Future(devices=[self._device] if on_device else None)
             # C++ callers such as DDP miss an error from `set_exception`, but not a callback's.
             self._future = settled.then(lambda _: self.result())
-            self._completer.complete(self, settled)
+            if self._parts:
+                self._completer.complete(self, settled)
+            else:
+                settled.set_result(None)
         return self._future
 
     def settle(self) -> None:
@@ -132,7 +139,7 @@ class Completer:
         newest = self.newest
         if newest is None or self._is_current():
             return
-        if torch._C._current_graph_task_id() != -1:
+        if in_backward():
             newest.wait()
         with self._lock:
             if newest.is_set() and self.newest is newest:

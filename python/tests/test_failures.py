@@ -14,6 +14,7 @@ from ranks import FORK, die, on_ranks, run_ranks
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import allhands
+from allhands._backend import backend_of
 
 KILLED = {1: -signal.SIGKILL}
 DIED = r"rank 1 \(.*\) died"
@@ -41,17 +42,20 @@ WAITS = {
     "new_group": dist.new_group,
     "main_first": lambda: allhands.main_first(print),
 }
+BACKWARDS = ["backward", "hook", "overlapped backward", "overlapped hook"]
 
 
 def prepare(way):
     """A function that waits for rank 1 in the given way."""
     if way in WAITS:
         return WAITS[way]
-    model, loss = ddp_loss(allhands.fp16_compress_hook if way == "hook" else None)
+    # Between hosts, a backward pass waits in torch's C++ for a call on another thread.
+    backend_of(None).overlaps_backward = "overlapped" in way
+    model, loss = ddp_loss(allhands.fp16_compress_hook if "hook" in way else None)
     return lambda: (loss.backward(), model)
 
 
-@pytest.mark.parametrize("way", [*WAITS, "backward", "hook"])
+@pytest.mark.parametrize("way", [*WAITS, *BACKWARDS])
 def test_a_death_reaches_the_caller(way):
     ready = FORK.Event()
 
@@ -70,7 +74,7 @@ def test_a_death_reaches_the_caller(way):
     run_ranks(body, exits=KILLED)
 
 
-@pytest.mark.parametrize("way", [*WAITS, "backward", "hook"])
+@pytest.mark.parametrize("way", [*WAITS, *BACKWARDS])
 def test_ctrl_c_interrupts_a_blocked_call(way):
     interrupted = FORK.Event()
 

@@ -14,6 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import allhands
+from allhands._backend import backend_of
 
 
 class Net(nn.Module):
@@ -61,15 +62,26 @@ def every_variant(rank):
     }
 
 
+def overlapped(body):
+    """Has the calls of a backward pass run beside it, as they do between hosts."""
+
+    def run(rank):
+        backend_of(None).overlaps_backward = True
+        return body(rank)
+
+    return run
+
+
 def test_ddp_reaches_the_weights_that_it_reaches_on_gloo():
     ours, gloo = run_ranks(every_variant, 3), run_ranks(every_variant, 3, backend="gloo")
-    assert ours[0] == ours[1] == ours[2]
+    assert ours[0] == ours[1] == ours[2] == run_ranks(overlapped(every_variant), 3)[0]
     torch.testing.assert_close(ours[0], gloo[0], rtol=0, atol=1e-5)
     start = nn.utils.parameters_to_vector(Net().parameters()).detach()
     assert (torch.tensor(ours[0]["plain"]) - start).abs().max() > 1e-2
 
 
 @on_ranks()
+@overlapped
 def test_compressing_hooks_come_close_to_plain_ddp(rank):
     fused = (None, allhands.fp16_compress_hook)
     for hook, options in [
@@ -89,7 +101,7 @@ def test_a_hook_that_makes_calls_from_callbacks_keeps_its_order():
         state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=1)
         return train(rank, (state, powerSGD_hook.powerSGD_hook), steps=30)
 
-    first, second = run_ranks(body), run_ranks(body)
+    first, second = run_ranks(body), run_ranks(overlapped(body))
     assert first[0] == first[1] == second[0]
 
 
