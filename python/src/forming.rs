@@ -3,7 +3,7 @@
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
-use allhands::GroupHandle;
+use allhands::{Cause, GroupHandle};
 use pyo3::PyErr;
 
 use crate::error::{Error, exception};
@@ -18,10 +18,15 @@ pub(crate) struct Members {
 }
 
 impl Members {
-    /// None if the world has failed already: its survivors may still form a group.
+    /// None if the world has already failed without losing a member, since they can still meet.
     pub(crate) fn of(world: &GroupHandle, ranks: Vec<usize>) -> Option<Self> {
-        let members = Self { world: world.clone(), ranks, first_left: OnceLock::new() };
-        world.check().is_ok().then_some(members)
+        let spares_them = |cause: &Cause| {
+            matches!(cause, Cause::Late { .. }) || !cause.ranks().iter().any(|r| ranks.contains(r))
+        };
+        if world.check().is_err_and(|error| error.cause().is_none_or(spares_them)) {
+            return None;
+        }
+        Some(Self { world: world.clone(), ranks, first_left: OnceLock::new() })
     }
 
     /// Why the group will never form, if that is known.

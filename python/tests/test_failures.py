@@ -69,6 +69,9 @@ def test_a_death_reaches_the_caller(way):
             wait()
         with pytest.raises(allhands.Error, match=DIED):
             dist.barrier()
+        with pytest.raises(allhands.Error, match=DIED):
+            dist.new_group()
+        dist.new_group([0]).barrier().wait()
         dist.destroy_process_group()
 
     run_ranks(body, exits=KILLED)
@@ -140,7 +143,7 @@ def test_a_late_rank_is_named_at_the_deadline(where):
     done = FORK.Event()
 
     def body(rank):
-        group = dist.new_group(timeout=timedelta(seconds=1) if where == "group" else None)
+        group = dist.new_group(timeout=timedelta(seconds=4) if where == "group" else None)
         if where == "set_timeout":
             group.set_timeout(timedelta(milliseconds=200))
         if rank == 1:

@@ -115,7 +115,7 @@ def test_init_refuses_to_pass_another_backend_off_as_its_own(rank):
 def test_solo_is_a_world_of_one_and_the_others_sleep_past_their_deadline(rank):
     os.environ.update(RANK=str(rank), WORLD_SIZE="3")
     impatient, entered = dist.new_group(), dist.group.WORLD
-    impatient.set_timeout(timedelta(seconds=1))
+    impatient.set_timeout(timedelta(seconds=3))
     if rank == 1:
         with allhands.solo():
             entered.send([torch.ones(1)], 0, 0).wait()
@@ -126,7 +126,7 @@ def test_solo_is_a_world_of_one_and_the_others_sleep_past_their_deadline(rank):
             DDP(torch.nn.Linear(2, 2))(torch.ones(2)).sum().backward()
             with pytest.raises(allhands.Error, match="inside a section"):
                 dist.barrier(impatient)
-            time.sleep(2.5)
+            time.sleep(4)
         impatient.set_timeout(timedelta(minutes=5))
     else:
         dist.recv(torch.ones(1), 1)
