@@ -1,4 +1,37 @@
-//! Collective communication for trainers.
+//! Collective communication for trainers: it never hangs, and it is never silently wrong.
+//!
+//! ```
+//! use allhands::{GradSync, Group, ReduceOp, Wire};
+//!
+//! // Under `allhands run`, torchrun, mpirun or srun. With no launcher it is a group of one.
+//! let group = Group::from_env()?;
+//!
+//! let mut weights = vec![0.5_f32; 1000];
+//! group.broadcast(&mut weights, 0)?;
+//!
+//! let mut sync = GradSync::new(&group, &[weights.len()], Wire::F16)?;
+//! let mut grads = [vec![0.25_f32; 1000]];
+//! if sync.average(&mut grads)?.is_finite() {
+//!     weights.iter_mut().zip(&grads[0]).for_each(|(weight, grad)| *weight -= 0.1 * grad);
+//! }
+//!
+//! let mut rows = [64_u64];
+//! group.all_reduce(&mut rows, ReduceOp::Sum)?;
+//! group.destroy()?;
+//! # Ok::<(), allhands::Error>(())
+//! ```
+//!
+//! | For | See |
+//! | --- | --- |
+//! | Collectives on host memory, and on a GPU | [`Group`], and `CudaGroup` from `Group::attach_cuda` |
+//! | Averaging gradients | [`GradSync`] |
+//! | Shards, metrics, loss scaling, main-first work | [`train`] |
+//! | Starting ranks | [`launch`], [`spawn`] |
+//! | What can go wrong | [`Error`], [`Cause`] |
+//! | Testing a trainer, faults included | [`testing`] |
+//!
+//! The default features are `cli` for the command, `cuda`, and `cuda-12000`, which chooses cudarc's
+//! bindings unless you turn it off. `candle` adds data parallelism for candle models.
 
 mod bucket;
 mod call;
@@ -33,3 +66,8 @@ pub use launch::threads::spawn;
 pub use rendezvous::Store;
 #[cfg(fuzzing)]
 pub use rendezvous::fuzz;
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/collectives.md")]
+mod pages {}

@@ -33,6 +33,8 @@ pub(super) struct Background {
     collectives: AtomicUsize,
     /// Jobs of all queues, and blocking sends and receives.
     calls: AtomicUsize,
+    /// Held from a message's taking its turn until it is queued, so that the two orders agree.
+    pub(super) reserving: Mutex<()>,
     /// The first error of a job that nobody waited for.
     pub(super) unheard: Mutex<Option<Error>>,
 }

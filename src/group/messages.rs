@@ -12,7 +12,7 @@ use crate::element::Plain;
 use crate::error::{Cause, Error, Result};
 use crate::host::{Body, Mesh, Turn};
 use crate::rendezvous::Lane;
-use crate::sys::{AnySliceMut, BytesMut};
+use crate::sys::{AnySliceMut, BytesMut, lock};
 
 /// A send or a receive, for [`Group::exchange`].
 pub struct Transfer<'a> {
@@ -125,10 +125,13 @@ impl Group {
             return Err(unpaired(name));
         }
         let mesh = self.mesh()?;
+        let _in_order = lock(&self.shared.background.reserving);
         let turn = mesh.reserve(peer, lane);
-        self.start_on(Queue::Messages(peer, lane), data, move |group, data| {
+        let started = self.start_on(Queue::Messages(peer, lane), data, move |group, data| {
             group.run_transfers(name, &mesh, &mut [transfer(data, peer)], &[Some(turn)])
-        })
+        });
+        // Later messages would wait behind a turn that nobody takes.
+        started.inspect_err(|error| self.abort_handle().abort(error.to_string()))
     }
 
     pub(super) fn transfer(
