@@ -28,7 +28,9 @@ def compile_ptx() -> str:
     nvrtc = ctypes.CDLL(str(libraries / "libnvrtc.so.12"))
     program = ctypes.c_void_p()
     source = (HERE / "kernels.cu").read_bytes()
-    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source, b"kernels.cu", 0, None, None)
+    nvrtc.nvrtcCreateProgram(
+        ctypes.byref(program), source, b"kernels.cu", 0, None, None
+    )
     options = (ctypes.c_char_p * len(OPTIONS))(*(option.encode() for option in OPTIONS))
     status = nvrtc.nvrtcCompileProgram(program, len(OPTIONS), options)
 
@@ -55,12 +57,18 @@ def output(*command: str | Path) -> str:
 def inspect() -> list[str]:
     """Assemble the PTX for sm_90, and return what would make it slow."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        strict = ["--warn-on-local-memory-usage", "--warn-on-spills", "--warning-as-error"]
+        strict = [
+            "--warn-on-local-memory-usage",
+            "--warn-on-spills",
+            "--warning-as-error",
+        ]
         ptxas = NVIDIA / "cuda_nvcc" / "bin" / "ptxas"
         report = output(ptxas, "-arch=sm_90", "-v", *strict, PTX, "-o", cubin.name)
-        listing = output(NVIDIA / "cu13" / "bin" / "nvdisasm", "--print-code", cubin.name)
-    registers = dict(re.findall(r"entry function '(\w+)'.*?Used (\d+) registers", report, re.S))
-    code = dict(re.findall(r"^\.text\.(\w+):$(.*?)(?=^\.text\.|\Z)", listing, re.S | re.M))
+        listing = output(
+            NVIDIA / "cu13" / "bin" / "nvdisasm", "--print-code", cubin.name
+        )
+    registers = dict(re.findall(r"(?s)entry function '(\w+)'.*?Used (\d+) reg", report))
+    code = dict(re.findall(r"(?ms)^\.text\.(\w+):$(.*?)(?=^\.text\.|\Z)", listing))
     faults = []
     for name in re.findall(r"\.entry (\w+)", PTX.read_text()):
         needs = {"measure": ["LDG"], "pack": ["LDG", "STG"], "unpack": ["LDG", "STG"]}
@@ -71,7 +79,9 @@ def inspect() -> list[str]:
             faults.append(f"{name} uses local memory")
         if int(registers[name]) > MOST_REGISTERS:
             faults.append(f"{name} uses {registers[name]} registers")
-    print(f"{len(code)} kernels, at most {max(map(int, registers.values()))} registers on sm_90")
+    print(
+        f"{len(code)} kernels, at most {max(map(int, registers.values()))} registers on sm_90"
+    )
     return faults
 
 
