@@ -14,6 +14,7 @@ macro_rules! kinds {
     ($($variant:ident: $name:literal),* $(,)?) => {
         /// Which operation a call is.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
         pub(crate) enum Kind { $($variant),* }
 
         const KIND_NAMES: &[&str] = &[$($name),*];

@@ -19,6 +19,7 @@ const GOODBYE_TIME: Duration = Duration::from_millis(500);
 const POLL: Duration = Duration::from_micros(200);
 
 /// Something with resources of its own that lives and ends with a group.
+#[cfg_attr(not(feature = "cuda"), allow(dead_code))]
 pub(crate) trait Attachment: Send + Sync {
     /// The group has failed, or a rank has left. It must not block.
     fn wake(&self);
@@ -40,6 +41,7 @@ impl Group {
         self.close()
     }
 
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
     pub(crate) fn attach(&self, attachment: Arc<dyn Attachment>) -> Result<()> {
         let mut attachments = lock(&self.shared.attachments);
         self.check_usable()?;
