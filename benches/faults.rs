@@ -1,8 +1,8 @@
-//! How fast groups form, fail and come apart: `cargo bench --bench faults`.
+//! How fast groups form, fail and come apart: `cargo bench --bench faults [-- PART_OF_A_NAME]`.
 
 use std::sync::OnceLock;
-use std::thread;
 use std::time::{Duration, Instant, SystemTime};
+use std::{env, thread};
 
 use allhands::testing::{self, Harness};
 use allhands::{Group, ReduceOp, Result};
@@ -31,6 +31,9 @@ fn main() {
 }
 
 fn measure(name: &str, target: &str, round: impl Fn() -> Duration) {
+    if env::args().skip(1).any(|word| !word.starts_with('-') && !name.contains(&word)) {
+        return;
+    }
     let mut times = [(); ROUNDS].map(|()| round());
     times.sort();
     row(
