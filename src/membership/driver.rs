@@ -21,6 +21,9 @@ pub(super) enum Command {
         because_of: usize,
     },
     Survey(u64),
+    /// Reads whatever has arrived.
+    #[cfg(feature = "cuda")]
+    CatchUp,
     Connect(usize, Lane),
 }
 
@@ -49,9 +52,7 @@ impl Driver {
         loop {
             self.machine.handle_timeout(Instant::now());
             // Events come first, so that a goodbye goes to every rank that has been let in.
-            while let Some((line, event)) = self.switchboard.next_event() {
-                self.handle(line, event);
-            }
+            self.handle_events();
             for (command, _done) in requests.try_iter() {
                 let leaving = matches!(command, Command::Leave { .. });
                 self.obey(command);
@@ -72,11 +73,22 @@ impl Driver {
         self.machine.handle_link_up(rank);
     }
 
+    fn handle_events(&mut self) {
+        while let Some((line, event)) = self.switchboard.next_event() {
+            self.handle(line, event);
+        }
+    }
+
     fn obey(&mut self, command: Command) {
         match command {
             Command::Fail(cause) => self.machine.fail(cause),
             Command::Leave { because_of } => self.machine.leave(because_of),
             Command::Survey(number) => self.machine.join_survey(number),
+            #[cfg(feature = "cuda")]
+            Command::CatchUp => {
+                self.switchboard.wait(Duration::ZERO);
+                self.handle_events();
+            }
             Command::Connect(peer, lane) => {
                 let claim = Claim::Data { rank: self.rank, lane };
                 let line = self.switchboard.dial(

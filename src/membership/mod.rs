@@ -164,6 +164,13 @@ impl Membership {
         }
     }
 
+    /// Takes in all news that has reached this host. False if the thread did not get to it in time.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn catch_up(&self) -> bool {
+        let done = self.request(Command::CatchUp).map(|done| done.recv_timeout(COMMAND_TIMEOUT));
+        done != Some(Err(RecvTimeoutError::Timeout))
+    }
+
     /// Whether anything worse than a departure has happened, as the first cause or later.
     #[cfg(feature = "cuda")]
     pub(crate) fn is_broken(&self) -> bool {

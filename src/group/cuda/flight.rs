@@ -148,6 +148,7 @@ impl Flight {
         // A rank that left spoils only the calls that it did not make, and their checks say so.
         if state.outcome.is_none() {
             let membership = session.membership();
+            let is_through = is_through && session.is_up_to_date();
             let is_spoilt = membership.is_broken() || session.keeper.has_given_up();
             state.outcome =
                 match failure.or_else(|| membership.failure().filter(|_| is_spoilt).cloned()) {

@@ -35,6 +35,7 @@ pub(super) struct Keeper {
     /// Set by destroy: how long calls in flight may go on.
     finish_by: OnceLock<Deadline>,
     has_given_up: AtomicBool,
+    caught_up_at: Mutex<Option<Instant>>,
     /// No kernel of the communicator can be running, so only freeing remains.
     has_stopped: AtomicBool,
 }
@@ -93,6 +94,14 @@ impl Attachment for Session {
 }
 
 impl Session {
+    /// Whether this rank has read all news from before the head start. A process that was frozen
+    /// while its GPU ran on has not: its kernel may be done, and word of the abort still unread.
+    pub(super) fn is_up_to_date(&self) -> bool {
+        let (now, mut caught_up_at) = (Instant::now(), lock(&self.keeper.caught_up_at));
+        caught_up_at.is_some_and(|at| now.saturating_duration_since(at) < HEAD_START / 4)
+            || self.membership().catch_up().then(|| *caught_up_at = Some(now)).is_some()
+    }
+
     fn keep(&self, id: UniqueId) {
         self.membership().stay_for(|| {
             match self.device.bind() {
