@@ -28,9 +28,7 @@ def compile_ptx() -> str:
     nvrtc = ctypes.CDLL(str(libraries / "libnvrtc.so.12"))
     program = ctypes.c_void_p()
     source = (HERE / "kernels.cu").read_bytes()
-    nvrtc.nvrtcCreateProgram(
-        ctypes.byref(program), source, b"kernels.cu", 0, None, None
-    )
+    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source, b"kernels.cu", 0, None, None)
     options = (ctypes.c_char_p * len(OPTIONS))(*(option.encode() for option in OPTIONS))
     status = nvrtc.nvrtcCompileProgram(program, len(OPTIONS), options)
 
@@ -64,9 +62,7 @@ def inspect() -> list[str]:
         ]
         ptxas = NVIDIA / "cuda_nvcc" / "bin" / "ptxas"
         report = output(ptxas, "-arch=sm_90", "-v", *strict, PTX, "-o", cubin.name)
-        listing = output(
-            NVIDIA / "cu13" / "bin" / "nvdisasm", "--print-code", cubin.name
-        )
+        listing = output(NVIDIA / "cu13" / "bin" / "nvdisasm", "--print-code", cubin.name)
     registers = dict(re.findall(r"(?s)entry function '(\w+)'.*?Used (\d+) reg", report))
     code = dict(re.findall(r"(?ms)^\.text\.(\w+):$(.*?)(?=^\.text\.|\Z)", listing))
     faults = []
@@ -79,9 +75,7 @@ def inspect() -> list[str]:
             faults.append(f"{name} uses local memory")
         if int(registers[name]) > MOST_REGISTERS:
             faults.append(f"{name} uses {registers[name]} registers")
-    print(
-        f"{len(code)} kernels, at most {max(map(int, registers.values()))} registers on sm_90"
-    )
+    print(f"{len(code)} kernels, at most {max(map(int, registers.values()))} registers on sm_90")
     return faults
 
 

@@ -30,12 +30,9 @@ def ddp_step(lengths: list[int], device: str, route: str) -> Callable[[], float]
     """Return one step. The route is how gradients get into their buckets and back."""
     flats = [torch.zeros(sum(bucket), device=device) for bucket in buckets(lengths)]
     views = [
-        list(torch.split(flat, cut))
-        for flat, cut in zip(flats, buckets(lengths), strict=True)
+        list(torch.split(flat, cut)) for flat, cut in zip(flats, buckets(lengths), strict=True)
     ]
-    grads = (
-        views if route == "views" else [[view.clone() for view in own] for own in views]
-    )
+    grads = views if route == "views" else [[view.clone() for view in own] for own in views]
     every_grad = [grad for own in grads for grad in own]
     unscale = torch.ones(1, device=device)
 
@@ -65,18 +62,12 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=30)
     arguments = parser.parse_args()
     print(f"torch {torch.__version__} on {arguments.device}; microseconds for a step")
-    print(
-        "default copies each tensor, from Python here and from C++ in DDP, which is cheaper;"
-    )
-    print(
-        "batched copies a bucket's at once; views is gradient_as_bucket_view at its best"
-    )
+    print("default copies each tensor, from Python here and from C++ in DDP, which is cheaper;")
+    print("batched copies a bucket's at once; views is gradient_as_bucket_view at its best")
     for line in sys.stdin:
         name, *lengths = line.split()
         for route in ("default", "batched", "views"):
-            step = ddp_step(
-                [int(length) for length in lengths], arguments.device, route
-            )
+            step = ddp_step([int(length) for length in lengths], arguments.device, route)
             step()
             times = []
             for _ in range(arguments.steps):
