@@ -85,6 +85,7 @@ impl Settings {
 }
 
 /// One setting in words, and where it came from. It never holds a secret.
+#[cfg_attr(not(feature = "cli"), expect(dead_code))]
 pub(crate) struct Finding {
     pub(crate) setting: &'static str,
     pub(crate) value: String,
