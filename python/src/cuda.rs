@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use allhands::cuda::RawBuffer;
 use allhands::cuda::cudarc::driver::CudaStream;
-use allhands::{CudaTransfer, Result, Wire, Work};
+use allhands::{CudaTransfer, Error, Result, Wire, Work};
 use pyo3::prelude::*;
 
 use crate::buffer::{Buffer, with_type};
@@ -47,7 +47,11 @@ impl CudaGroup {
         // NCCL may wait for a peer while it queues.
         blocking(py, || {
             let checked = calls.iter().try_for_each(|call| call.0.check(Some(context.ordinal())));
-            checked.map_err(|reason| cuda.group().reject(reason))?;
+            // Only collectives are counted: the other ranks know nothing of a refused transfer.
+            checked.map_err(|reason| match calls.first().map(|call| &*call.0) {
+                Some(Operation::Exchange(_)) => Error::InvalidArgument(reason),
+                _ => cuda.group().reject(reason),
+            })?;
             let unfinished = Arc::clone(&self.unfinished);
             let mut queued = Queued { works: Vec::new(), calls, unfinished };
             for call in &queued.calls {

@@ -1,5 +1,6 @@
 //! A group of ranks.
 
+use std::env;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
@@ -53,7 +54,8 @@ impl Group {
             builder = builder.interface("127.0.0.1");
         }
         let members = within.and_then(|(world, ranks)| Members::of(&world.get().handle, ranks));
-        if members.is_some() {
+        let is_chosen = env::var("ALLHANDS_RENDEZVOUS_TIMEOUT").is_ok_and(|s| !s.trim().is_empty());
+        if members.is_some() && !is_chosen {
             builder = builder.rendezvous_timeout(SUBGROUP_RENDEZVOUS);
         }
         Self::form(py, builder, timeout, members)
@@ -176,6 +178,11 @@ impl Group {
     /// The exception for a collective with bad arguments. The group counts it as a call.
     fn reject(&self, message: String) -> PyErr {
         exception(self.handle.reject(message))
+    }
+
+    /// Raises if the group has failed.
+    fn check(&self) -> PyResult<()> {
+        self.handle.check().map_err(exception)
     }
 
     fn abort(&self, reason: String) {
