@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -10,8 +10,8 @@ from torch._C._distributed_c10d import BarrierOptions, ReduceOp
 
 from ._cuda import Device
 from ._native import OPS, Buffer, Call, Error, GradSync, Group, Pending
-from ._tensors import Staging, counts
-from ._work import Completer, Work, in_backward
+from ._tensors import Staging, TransferStaging, counts, type_digest
+from ._work import Completer, Order, Work, in_backward
 
 _CPU = torch.device("cpu")
 # A ReduceOp hashes to its number, which is the quickest way to read it.
@@ -22,6 +22,8 @@ _IDLE_PASSES = 16
 
 Tensors = Sequence[Tensor]
 Transfer = tuple[bool, Buffer, int]
+# What went ahead of a message, with this rank's tag, its type and the peer.
+Header = tuple[Tensor, int, torch.dtype, int]
 
 
 class Collectives:
@@ -35,27 +37,29 @@ class Collectives:
         # Within one host, a call is work for the very cores that a backward pass is using.
         self.overlaps_backward = group.local_size < group.size
         self._completer = Completer()
+        self._order = Order(group)
         self._device: Device | None = None
         self._timeout: float | None = None
         self._batch: list[tuple[bool, Tensor, int, int]] | None = None
+        self._batched_works: list[Work] = []
         # Each layout of a DDP bucket, with the last backward pass that used it.
         self._layouts: dict[object, tuple[GradSync, int]] = {}
         self._passes = 0
 
     def allreduce(self, tensors: Tensors, opts: Any = None) -> Work | None:
-        stage, op = Staging(self.native), self._op(opts)
+        stage, op = Staging(self.native, self._order), self._op(opts)
         calls = [Call.all_reduce(stage.target(tensor, True), op) for tensor in tensors]
         return self._submit(calls, stage, tensors, opts)
 
     allreduce_coalesced = allreduce_sparse = allreduce
 
     def reduce(self, tensors: Tensors, opts: Any = None) -> Work | None:
-        stage, op, root = Staging(self.native), self._op(opts), self._root(opts)
+        stage, op, root = Staging(self.native, self._order), self._op(opts), self._root(opts)
         calls = [Call.reduce(stage.target(tensor, True), op, root) for tensor in tensors]
         return self._submit(calls, stage, tensors, opts)
 
     def broadcast(self, tensors: Tensors, opts: Any = None) -> Work | None:
-        stage, root = Staging(self.native), self._root(opts)
+        stage, root = Staging(self.native, self._order), self._root(opts)
         # The root only reads, so its tensor may be an expanded one.
         buffer = stage.source if root == self.native.rank else stage.target
         return self._submit(
@@ -65,8 +69,9 @@ class Collectives:
     def allgather(
         self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None
     ) -> Work | None:
-        stage, calls = Staging(self.native), []
+        stage, calls = Staging(self.native, self._order), []
         for parts, tensor in zip(outputs, inputs, strict=True):
+            self._check_types(tensor, *parts)
             lengths = counts(parts)
             uneven = lengths if len(set(lengths)) > 1 else None
             calls.append(Call.all_gather(stage.source(tensor), stage.targets(parts), uneven))
@@ -83,40 +88,43 @@ class Collectives:
     def all_gather_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work | None:
-        stage = Staging(self.native)
-        calls = [
-            Call.all_gather(stage.source(input), stage.target(output), None)
-            for output, input in zip(outputs, inputs, strict=True)
-        ]
+        stage, calls = Staging(self.native, self._order), []
+        for output, input in zip(outputs, inputs, strict=True):
+            self._check_types(input, output)
+            calls.append(Call.all_gather(stage.source(input), stage.target(output), None))
         return self._submit(calls, stage, outputs, opts)
 
     def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work | None:
-        stage, root, (tensor,) = Staging(self.native), self._root(opts), inputs
+        stage, root, (tensor,) = Staging(self.native, self._order), self._root(opts), inputs
         parts = outputs[0] if outputs and root == self.native.rank else []
         self._check_even(parts)
+        self._check_types(tensor, *parts)
         output = stage.targets(parts) if parts else stage.target(tensor.new_empty(0))
         call = Call.gather(stage.source(tensor), output, root)
         return self._submit([call], stage, parts, opts, tensor.device)
 
     def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work | None:
-        stage = Staging(self.native)
+        stage = Staging(self.native, self._order)
+        self._check_types(input, output)
         call = Call.gather(stage.source(input), stage.target(output), self._root(opts))
         return self._submit([call], stage, [output], opts)
 
     def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Work | None:
-        stage, root, (tensor,) = Staging(self.native), self._root(opts), outputs
+        stage, root, (tensor,) = Staging(self.native, self._order), self._root(opts), outputs
         parts = inputs[0] if inputs and root == self.native.rank else []
         self._check_even(parts)
+        self._check_types(tensor, *parts)
         input = stage.sources(parts) if parts else stage.source(tensor.new_empty(0))
         return self._submit([Call.scatter(input, stage.target(tensor), root)], stage, outputs, opts)
 
     def reduce_scatter(
         self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None
     ) -> Work | None:
-        stage, op, calls = Staging(self.native), self._op(opts), []
+        stage, op, calls = Staging(self.native, self._order), self._op(opts), []
         for output, parts in zip(outputs, inputs, strict=True):
             self._check_even(parts)
-            calls.append(Call.reduce_scatter(stage.sources(parts, True), stage.target(output), op))
+            source, target = stage.sources(parts, True), stage.target(output, True)
+            calls.append(Call.reduce_scatter(source, target, op))
         return self._submit(calls, stage, outputs, opts)
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work | None:
@@ -125,7 +133,7 @@ class Collectives:
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work | None:
-        stage, op = Staging(self.native), self._op(opts)
+        stage, op = Staging(self.native, self._order), self._op(opts)
         calls = [
             Call.reduce_scatter(stage.source(input, True), stage.target(output, True), op)
             for output, input in zip(outputs, inputs, strict=True)
@@ -140,14 +148,19 @@ class Collectives:
         input_rows: list[int],
         opts: Any = None,
     ) -> Work | None:
-        stage, uneven = Staging(self.native), None
+        stage, uneven = Staging(self.native, self._order), None
+        self._check_types(input, output)
         if output_rows or input_rows:
             uneven = self._split(input, input_rows), self._split(output, output_rows)
+        else:
+            self._rows(input, [])
+            self._rows(output, [])
         call = Call.all_to_all(stage.source(input), stage.target(output), uneven)
         return self._submit([call], stage, [output], opts)
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work | None:
-        stage, uneven = Staging(self.native), (counts(inputs), counts(outputs))
+        stage, uneven = Staging(self.native, self._order), (counts(inputs), counts(outputs))
+        self._check_types(*inputs, *outputs)
         call = Call.all_to_all(stage.sources(inputs), stage.targets(outputs), uneven)
         return self._submit([call], stage, outputs, opts)
 
@@ -156,7 +169,9 @@ class Collectives:
             # As with NCCL, a barrier also means that this rank's stream has got this far.
             torch.cuda.current_stream(self._device.device).synchronize()
         timeout = None if opts is None else _seconds(opts.timeout)
-        return self._submit([Call.barrier()], Staging(self.native), [], opts, _CPU, timeout)
+        return self._submit(
+            [Call.barrier()], Staging(self.native, self._order), [], opts, _CPU, timeout
+        )
 
     def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
         """A plain barrier, since every call's error already names the ranks that are late."""
@@ -175,11 +190,13 @@ class Collectives:
         raise ValueError("allhands cannot receive from any rank: give recv a src")
 
     def start_coalescing(self) -> None:
-        self._batch = []
+        self._batch, self._batched_works = [], []
 
     def end_coalescing(self) -> Work | None:
+        """torch drops the `Work` of each collective in the batch, and waits for this one."""
         batch, self._batch = self._batch or [], None
-        return self._transfer(batch, batched=True)
+        works, self._batched_works = self._batched_works, []
+        return self._transfer(batch, works)
 
     def average_gradients(self, flat: Tensor, lengths: tuple[int, ...], is_last: bool) -> Work:
         """Averages the f32 gradients that lie end to end in `flat`, with fp16 on the wire."""
@@ -195,8 +212,9 @@ class Collectives:
             self._passes += 1
             oldest = self._passes - _IDLE_PASSES
             self._layouts = {key: used for key, used in self._layouts.items() if used[1] >= oldest}
-        call = sync.average_flat(Staging(self.native).source(flat))
-        return Work(self._begin([call], flat.device, None), flat, flat.device, self._completer)
+        call = sync.average_flat(Staging(self.native, self._order).source(flat))
+        parts = self._begin([call], flat.device, None)
+        return Work(parts, flat, flat.device, self._completer.complete)
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._timeout = _seconds(timeout)
@@ -211,7 +229,7 @@ class Collectives:
         finally:
             self._completer.close()
             self._layouts.clear()
-            self._device = None
+            self._device = self._order.staged = None
 
     def _submit(
         self,
@@ -225,32 +243,89 @@ class Collectives:
         if self._completer.newest is not None:
             self._completer.keep_order()
         blocking = opts is not None and not opts.asyncOp
-        if blocking and (outputs[0].is_cpu if device is None else device.type == "cpu"):
+        on_cpu = outputs[0].is_cpu if device is None else device.type == "cpu"
+        if blocking and on_cpu and not stage.as_bytes:
             self.native.run(calls, timeout or self._timeout)
             if stage.copies:
                 stage.copy_back()
             return None
         device = device or outputs[0].device
-        parts = self._begin(calls, device, timeout)
-        finish = stage.copy_back if stage.copies else None
-        work = Work(parts, list(outputs), device, self._completer, finish)
+        return self._submit_as_work(calls, stage, outputs, device, timeout, blocking)
+
+    def _submit_as_work(
+        self,
+        calls: Sequence[Call],
+        stage: Staging,
+        outputs: Tensors,
+        device: torch.device,
+        timeout: float | None,
+        blocking: bool,
+    ) -> Work | None:
+        compare = None
+        if stage.as_bytes:
+            share, compare = self._share_types(stage.as_bytes)
+            if device.type == "cpu":
+                calls = [share, *calls]
+            else:
+                self.native.run([share], self._timeout)
+
+        def finish() -> None:
+            if compare is not None:
+                compare()
+            if stage.copies:
+                stage.copy_back()
+                self._order.staged = None
+
+        parts = self._begin(calls, device, timeout, blocking)
+        work = Work(
+            parts,
+            list(outputs),
+            device,
+            self._completer.complete,
+            finish if stage.copies or compare else None,
+        )
         if blocking:
             work.wait()
             return None
+        if stage.copies:
+            self._order.staged = work
+        if self._batch is not None:
+            self._batched_works.append(work)
         return work
 
+    def _share_types(self, dtypes: Sequence[torch.dtype]) -> tuple[Call, Callable[[], None]]:
+        """A call that tells each rank the others' types, and the check to make once it is done."""
+        digest, stage = type_digest(dtypes), Staging(self.native)
+        digests = torch.full((self.native.size,), digest, dtype=torch.uint32, device=_CPU)
+
+        def compare() -> None:
+            for peer, theirs in enumerate(digests.tolist()):
+                if theirs != digest:
+                    self._fail_for_types(dtypes[0], peer)
+
+        return Call.all_gather(stage.source(digests[:1]), stage.target(digests), None), compare
+
+    def _fail_for_types(self, dtype: torch.dtype, peer: int) -> NoReturn:
+        self._fail(f"the types differ: rank {self.native.rank} has {dtype}, rank {peer} another")
+
+    def _fail(self, reason: str) -> NoReturn:
+        self.native.abort(reason)
+        raise Error(reason)
+
     def _begin(
-        self, calls: Sequence[Call], device: torch.device, timeout: float | None
+        self, calls: Sequence[Call], device: torch.device, timeout: float | None, now: bool = False
     ) -> list[Pending]:
         """Starts `calls`, or runs them now where handing them to a thread could only cost time."""
-        if device.type == "cpu" and not self.overlaps_backward and in_backward():
+        if device.type == "cpu" and (now or (not self.overlaps_backward and in_backward())):
             self.native.run(calls, timeout or self._timeout)
             return []
         return [self._start(calls, device, timeout)]
 
     def _start(self, calls: Sequence[Call], device: torch.device, timeout: float | None) -> Pending:
-        runner = self.native if device.type == "cpu" else self._attach(device)
-        return runner.start(calls, timeout or self._timeout)
+        if device.type != "cpu":
+            return self._attach(device).start(calls, timeout or self._timeout)
+        self._order.started = True
+        return self.native.start(calls, timeout or self._timeout)
 
     def _attach(self, device: torch.device) -> Device:
         if self._device is None:
@@ -263,46 +338,52 @@ class Collectives:
         return self._device
 
     def _transfer(
-        self, messages: list[tuple[bool, Tensor, int, int]], batched: bool = False
+        self, messages: list[tuple[bool, Tensor, int, int]], batched: Sequence[Work] | None = None
     ) -> Work | None:
+        """`batched` has the collectives of the batch that these messages end, if there is one."""
         if self._batch is not None:
             self._batch += messages
             return None
-        stage = Staging(self.native)
+        stage = TransferStaging(self.native)
         transfers: list[Transfer] = []
-        tags: list[tuple[Tensor, int, int]] = []
+        headers: list[Header] = []
         for sending, tensor, peer, tag in messages:
-            if tag != 0:
-                # Messages pair in order. The tag goes ahead, to prove that it was the right order.
-                header = torch.tensor([tag], device=tensor.device).view(torch.uint64)
-                transfers.append((sending, stage.target(header), peer))
-                tags.append((header.view(torch.int64), tag, peer))
             buffer = stage.source(tensor) if sending else stage.target(tensor)
+            digest = type_digest([tensor.dtype])
+            if tag or digest:
+                # Messages pair in order. The tag goes ahead, to prove that it was the right order.
+                header = torch.tensor([tag, digest], device=tensor.device)
+                transfers.append((sending, stage.target(header.view(torch.uint64)), peer))
+                headers.append((header, tag, tensor.dtype, peer))
             transfers.append((sending, buffer, peer))
 
         device = messages[0][1].device if messages else _CPU
         if device.type == "cpu":
             parts = [self.native.start_transfer(*each, self._timeout) for each in transfers]
-        elif self._device is None and self.native.size > 2 and not batched:
+        elif self._device is None and self.native.size > 2 and batched is None:
             raise ValueError(
                 "a group's first CUDA call needs all its ranks; run a collective such as "
                 "all_reduce on a CUDA tensor before the first send or recv"
             )
         else:
-            parts = [self._start([Call.exchange(transfers)], device, None)]
+            # A tensor on another GPU is left to the extension, which refuses it as a transfer.
+            gpu = self._device or self._attach(device)
+            parts = [gpu.start([Call.exchange(transfers)], self._timeout)]
         outputs = [tensor for _, tensor, _, _ in messages]
-        return Work(parts, outputs, device, self._completer, self._receipt(stage, tags))
+        complete, finish = self._completer.complete_apart, self._receipt(stage, headers)
+        return Work([*(batched or ()), *parts], outputs, device, complete, finish)
 
-    def _receipt(self, stage: Staging, tags: list[tuple[Tensor, int, int]]) -> Callable[[], None]:
+    def _receipt(self, stage: Staging, headers: list[Header]) -> Callable[[], None]:
         def finish() -> None:
-            for header, tag, peer in tags:
-                if (sent := header.item()) != tag:
-                    reason = (
+            for header, tag, dtype, peer in headers:
+                sent, digest = header.tolist()
+                if sent != tag:
+                    self._fail(
                         f"a receive with tag {tag} met rank {peer}'s send with tag {sent}; "
                         "two ranks must send and receive in the same order"
                     )
-                    self.native.abort(reason)
-                    raise Error(reason)
+                if digest != type_digest([dtype]):
+                    self._fail_for_types(dtype, peer)
             stage.copy_back()
 
         return finish
@@ -324,14 +405,25 @@ class Collectives:
         if len({part.numel() for part in parts}) > 1:
             raise self.native.reject("the tensors of this call's list must have the same size")
 
+    def _check_types(self, *tensors: Tensor) -> None:
+        for tensor in tensors:
+            if tensor.dtype != tensors[0].dtype:
+                raise self.native.reject(
+                    f"the tensors of one call have types {tensors[0].dtype} and {tensor.dtype}"
+                )
+
     def _split(self, tensor: Tensor, rows: list[int]) -> list[int]:
-        """Element counts from torch's split sizes: rows, or none for an even split."""
+        """Element counts from torch's split sizes."""
+        return counts(tensor.split(self._rows(tensor, rows)))
+
+    def _rows(self, tensor: Tensor, rows: list[int]) -> list[int]:
+        """Each rank's rows, from torch's split sizes: rows, or none for an even split."""
         size = self.native.size
         total = len(tensor) if tensor.dim() else 0
         rows = rows or [total // size] * size
         if len(rows) != size or sum(rows) != total or min(rows) < 0:
             raise self.native.reject(f"cannot split {total} rows among {size} ranks as {rows}")
-        return counts(tensor.split(rows))
+        return rows
 
 
 def _seconds(timeout: timedelta) -> float | None:

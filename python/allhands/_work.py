@@ -5,12 +5,13 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from ._native import Error, Pending
+from ._native import Error, Group, Pending
 
 _POLL_SECONDS = 0.001
 
@@ -24,17 +25,17 @@ class Work(dist.Work):
 
     def __init__(
         self,
-        parts: Sequence[Pending],
+        parts: Sequence["Pending | Work"],
         result: Any,
         device: torch.device,
-        completer: "Completer",
+        complete: Callable[["Work", torch.futures.Future[None]], None],
         finish: Callable[[], None] | None = None,
     ) -> None:
         super().__init__()
         self._parts = parts
         self._result = result
         self._device = device
-        self._completer = completer
+        self._complete = complete
         self._finish = finish
         self._lock = threading.Lock()
         self._settled = False
@@ -55,6 +56,8 @@ class Work(dist.Work):
         if not self._settled and all(part.is_done() for part in self._parts):
             self.settle()
         return self._settled
+
+    is_done = is_completed
 
     def is_success(self) -> bool:
         return self.is_completed() and self._error is None
@@ -79,7 +82,7 @@ class Work(dist.Work):
             # C++ callers such as DDP miss an error from `set_exception`, but not a callback's.
             self._future = settled.then(lambda _: self.result())
             if self._parts:
-                self._completer.complete(self, settled)
+                self._complete(self, settled)
             else:
                 settled.set_result(None)
         return self._future
@@ -102,22 +105,43 @@ class Work(dist.Work):
             self._settled, self._finish = True, None
 
 
+class Order:
+    """Keeps staging copies, which the progress thread does not make, in the order of the calls."""
+
+    __slots__ = ("_group", "staged", "started")
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        # The collective whose results are still to be copied to the caller's tensors.
+        self.staged: Work | None = None
+        # Whether a CPU collective may still be running.
+        self.started = False
+
+    def settle_staged(self) -> None:
+        if (work := self.staged) is not None:
+            work.settle()
+            self.staged = None
+
+    def wait_for_started(self) -> None:
+        if self.started:
+            self.started = False
+            self._group.start([], None).wait()
+
+
 class Completer:
     """Completes one group's futures, in order, on a thread that starts when first needed."""
 
     def __init__(self) -> None:
         self._queue: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
+        self._apart: list[threading.Thread] = []
         self._lock = threading.Lock()
         self._closed = False
         # Set when the newest future has run its callbacks. None once that was seen.
         self.newest: threading.Event | None = None
 
     def complete(self, work: Work, future: torch.futures.Future[None]) -> None:
-        def settle() -> None:
-            work.settle()
-            future.set_result(None)
-
+        settle = partial(_complete, work, future)
         with self._lock:
             # A callback may wait for a future of its own, which must not queue behind it.
             if not (self._closed or self._is_current()):
@@ -129,6 +153,16 @@ class Completer:
                 self._queue.put(self.newest.set)
                 return
         settle()
+
+    def complete_apart(self, work: Work, future: torch.futures.Future[None]) -> None:
+        """For a transfer, which has no place in the order and may wait for any later call."""
+        with self._lock:
+            if not self._closed:
+                thread = threading.Thread(target=_complete, args=(work, future), daemon=True)
+                thread.start()
+                self._apart = [*filter(threading.Thread.is_alive, self._apart), thread]
+                return
+        _complete(work, future)
 
     def keep_order(self) -> None:
         """In a backward pass, waits until earlier futures have run their callbacks.
@@ -146,12 +180,13 @@ class Completer:
                 self.newest = None
 
     def close(self) -> None:
-        """Ends the thread. The group must be destroyed first, so that every wait has ended."""
+        """Ends the threads. The group must be destroyed first, so that every wait has ended."""
         with self._lock:
             self._closed = True
             self._queue.put(None)
-        if self._thread is not None and not self._is_current():
-            self._thread.join()
+        for thread in (self._thread, *self._apart):
+            if thread is not None and thread is not threading.current_thread():
+                thread.join()
 
     def _is_current(self) -> bool:
         return threading.current_thread() is self._thread
@@ -161,3 +196,8 @@ class Completer:
             task()
             # An idle thread must not keep the last call's tensors alive.
             del task
+
+
+def _complete(work: Work, future: torch.futures.Future[None]) -> None:
+    work.settle()
+    future.set_result(None)

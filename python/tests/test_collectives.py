@@ -2,6 +2,8 @@
 
 import functools
 import gc
+import threading
+import time
 import weakref
 from datetime import timedelta
 
@@ -13,6 +15,7 @@ from ranks import on_ranks
 from torch.distributed import ReduceOp
 
 import allhands
+from allhands._backend import backend_of
 
 SIZE = 3
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -176,12 +179,17 @@ def test_what_cannot_be_done_is_refused_and_the_group_lives_on(rank):
         ("bool", lambda: dist.all_reduce(ones.bool(), ReduceOp.AVG)),
         ("list has 1 tensors", lambda: dist.all_gather([ones.clone()], ones)),
         ("all_gather", lambda: dist.all_gather_into_tensor(torch.ones(7), ones)),
-        ("f32.*f64", lambda: dist.all_gather_into_tensor(torch.ones(8).double(), ones)),
+        ("float32.*float64", lambda: dist.all_gather_into_tensor(torch.ones(8).double(), ones)),
+        ("int16.*uint8", lambda: dist.all_gather_into_tensor(torch.ones(16).byte(), ones.short())),
+        ("cannot split 3 rows", lambda: dist.all_to_all_single(torch.ones(3, 2), torch.ones(3, 2))),
         ("cannot split 4 rows", lambda: dist.all_to_all_single(ones, ones, [1, 1], [1, 1])),
         ("give recv a src", lambda: dist.recv(ones)),
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+    if rank == 0:
+        with pytest.raises(ValueError, match="dense tensors"):
+            backend_of(None).send([ones.to_sparse()], 1)
     freed = torch.ones(4)
     freed.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="no memory"):
@@ -295,6 +303,58 @@ def test_functional_and_coalesced_collectives_work(rank):
     with dist._coalescing_manager():
         list(map(functools.partial(dist.all_reduce, op=ReduceOp.SUM), tensors))
     assert torch.equal(torch.cat(tensors), torch.cat([both, both[:3]]))
+
+
+@pytest.mark.current_torch
+@on_ranks()
+def test_a_coalesced_call_is_done_only_once_it_has_run(rank):
+    other, tensor = dist.new_group(), torch.ones(4)
+    if rank == 1:
+        dist.barrier(other)
+    with dist._coalescing_manager(dist.group.WORLD, tensor.device, async_ops=True) as batch:
+        dist.all_reduce(tensor)
+    if rank == 0:
+        # Rank 1 has not made the call, so it cannot be done.
+        release = threading.Timer(0.1, dist.barrier, [other])
+        release.start()
+    batch.wait()
+    assert tensor.tolist() == [2] * 4
+    if rank == 0:
+        release.join()
+
+
+@on_ranks()
+def test_asynchronous_calls_that_go_through_copies_keep_their_order(rank):
+    tensor = strided(torch.ones(4))
+    for work in [dist.all_reduce(tensor, async_op=True) for _ in range(2)]:
+        work.wait()
+    assert tensor.tolist() == [4] * 4
+
+    tensor, part = torch.ones(4), torch.zeros(2)
+    # Rank 0 gets to its second call before the first can have run.
+    time.sleep(0.1 * rank)
+    dist.all_reduce(tensor, async_op=True)
+    dist.reduce_scatter(part, list(tensor.chunk(2)))
+    assert part.tolist() == [4] * 2
+
+    parts = [torch.zeros(1), torch.zeros(1)]
+    dist.all_gather(parts, torch.tensor([rank + 1.0]), async_op=True)
+    dist.barrier()
+    assert torch.cat(parts).tolist() == [1, 2]
+
+
+@on_ranks()
+def test_the_future_of_a_receive_holds_up_no_later_call(rank):
+    backend_of(None).overlaps_backward = True
+    model, tensor = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2)), values(rank)
+    received = dist.irecv(tensor, 1).get_future() if rank == 0 else None
+    dist.all_reduce(torch.ones(1), async_op=True).get_future().wait()
+    model(torch.ones(2)).sum().backward()
+    dist.barrier()
+    if rank == 0:
+        assert torch.equal(received.wait()[0], values(1))
+    else:
+        dist.send(tensor, 0)
 
 
 @on_ranks()

@@ -86,16 +86,23 @@ def test_ctrl_c_interrupts_a_blocked_call(way):
         if rank == 1:
             # Only Ctrl-C can end rank 0's wait.
             interrupted.wait()
+            # A group that never formed has nothing to abort, and the world is unharmed.
+            cause = "left" if way == "new_group" else "interrupted"
+            with pytest.raises(allhands.Error, match=rf"rank 0 .*{cause}"):
+                dist.barrier()
             return
         signal.signal(signal.SIGINT, signal.default_int_handler)
+        errors = []
         with pytest.raises(KeyboardInterrupt):
             threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
             try:
                 wait()
-            except RuntimeError:
+            except RuntimeError as error:
                 # Out of torch's C++, the call's own error comes first.
+                errors.append(str(error))
                 time.sleep(1)
         interrupted.set()
+        assert all("interrupted" in error for error in errors), errors
 
     run_ranks(body)
 
@@ -130,6 +137,27 @@ def test_calls_that_differ_fail_on_every_rank(rank):
 
 
 @on_ranks()
+def test_types_that_travel_as_bytes_are_compared_too(rank):
+    def send(tensor, group):
+        (dist.recv if rank else dist.send)(tensor, 1 - rank, group)
+        dist.barrier(group)
+
+    def all_gather(tensor, group):
+        dist.all_gather_into_tensor(tensor.new_empty(8), tensor, group)
+
+    for dtypes, message in [
+        ((torch.int16, torch.uint16), "the types differ"),
+        ((torch.float8_e4m3fn, torch.float8_e5m2), "the types differ"),
+        ((torch.float8_e4m3fn, torch.uint8), "u8 x 4"),
+    ]:
+        for call in (all_gather, send):
+            group = dist.new_group()
+            with pytest.raises(allhands.Error, match=message):
+                call(torch.zeros(4, dtype=dtypes[rank]), group)
+            dist.barrier()
+
+
+@on_ranks()
 def test_a_call_that_one_rank_refused_pairs_with_no_other(rank):
     if rank == 0:
         with pytest.raises(ValueError):
@@ -138,7 +166,9 @@ def test_a_call_that_one_rank_refused_pairs_with_no_other(rank):
         all_reduce()
 
 
-@pytest.mark.parametrize("where", ["group", "set_timeout"])
+@pytest.mark.parametrize(
+    "where", [pytest.param("group", marks=pytest.mark.current_torch), "set_timeout"]
+)
 def test_a_late_rank_is_named_at_the_deadline(where):
     done = FORK.Event()
 
@@ -164,11 +194,21 @@ def test_an_exit_without_destroy_is_leaving_and_the_error_points_to_solo(rank):
             all_reduce()
 
 
+@pytest.mark.current_torch
 @on_ranks()
 def test_new_group_does_not_wait_for_a_rank_that_has_left(rank):
     if rank == 0:
         with pytest.raises(allhands.Error, match=r"rank 1 .* left"):
             dist.new_group()
+
+
+@on_ranks()
+def test_the_rendezvous_timeouts_variable_bounds_new_group(rank):
+    if rank == 0:
+        os.environ["ALLHANDS_RENDEZVOUS_TIMEOUT"] = "0.2"
+        with pytest.raises(allhands.Error, match="rank 1"):
+            dist.new_group()
+    dist.barrier()
 
 
 @on_ranks(exits={1: 1})
