@@ -5,17 +5,18 @@ import os
 import pickle
 import secrets
 import signal
+import socket
 import subprocess
 import sys
 import time
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from multiprocessing.connection import Connection, Pipe, wait
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 import cloudpickle
 
+from ._line import Line, wait
 from ._native import Error
 
 if TYPE_CHECKING:
@@ -53,8 +54,8 @@ class Pool:
         if isinstance(devices, str) or not devices:
             raise ValueError(f'a pool takes a list of devices, such as ["cuda:0"], not {devices!r}')
         self._processes: list[subprocess.Popen[bytes]] = []
-        self._pipes: list[Connection] = []
-        self._close = weakref.finalize(self, _stop, os.getpid(), self._processes, self._pipes)
+        self._lines: list[Line] = []
+        self._close = weakref.finalize(self, _stop, os.getpid(), self._processes, self._lines)
         shared = _shared_variables(len(devices))
         try:
             for rank, device in enumerate(devices):
@@ -69,7 +70,7 @@ class Pool:
     ) -> list[R]:
         """Calls `work(worker, ...)` on every worker, and returns the results in order of rank.
 
-        If a worker raises or dies, the pool closes, and an `Error` carries the first cause.
+        If a worker raises, dies or freezes, the pool closes and an `Error` has the first cause.
         """
         if not self._close.alive:
             raise Error("the pool is closed")
@@ -86,8 +87,8 @@ class Pool:
         self.close()
 
     def _start(self, rank: int, device: str, shared: dict[str, str]) -> None:
-        ours, theirs = Pipe()
-        self._pipes.append(ours)
+        ours, theirs = socket.socketpair()
+        self._lines.append(Line(ours))
         ranks = dict.fromkeys(["ALLHANDS_RANK", "RANK", "LOCAL_RANK"], str(rank))
         arguments = [str(theirs.fileno()), str(os.getpid()), device]
         with theirs:
@@ -102,10 +103,9 @@ class Pool:
 
     def _round(self, request: bytes | None) -> list[Any]:
         try:
-            for pipe in self._pipes if request is not None else []:
-                # A dead worker is reported below.
-                with contextlib.suppress(ConnectionError):
-                    pipe.send_bytes(request or b"")
+            if request is not None:
+                for line in self._lines:
+                    line.post(request)
             return self._collect()
         except BaseException:
             for process in self._processes:
@@ -115,35 +115,34 @@ class Pool:
 
     def _collect(self) -> list[Any]:
         results: dict[int, Any] = {}
-        while len(results) < len(self._pipes):
-            waiting = [rank for rank in range(len(self._pipes)) if rank not in results]
-            # A worker's forked children keep its pipe open, so its exit is polled for as well.
-            wait([self._pipes[rank] for rank in waiting], _POLL_SECONDS)
+        while True:
             failures = []
-            for rank in waiting:
-                reply = self._reply(rank)
-                if reply is None:
-                    continue
-                if reply[0]:
+            # A worker that has its result in still reports a peer that has frozen.
+            for rank in range(len(self._lines)):
+                while (reply := self._reply(rank)) is not None:
+                    if not reply[0]:
+                        failures.append(reply[1])
+                        break
                     results[rank] = reply[1]
-                else:
-                    failures.append(reply[1])
             if failures:
                 raise Error("\n".join(failures))
-        return [results[rank] for rank in sorted(results)]
+            if len(results) == len(self._lines):
+                return [results[rank] for rank in sorted(results)]
+            # A worker's forked children keep its line open, so its exit is polled for as well.
+            wait(self._lines, _POLL_SECONDS)
 
     def _reply(self, rank: int) -> tuple[bool, Any] | None:
         """Whether the worker succeeded, with its result or what went wrong. None if it is busy."""
-        pipe, process = self._pipes[rank], self._processes[rank]
+        line, process = self._lines[rank], self._processes[rank]
         running = process.poll() is None
-        if pipe.poll():
-            with contextlib.suppress(EOFError, ConnectionError):
-                reply: tuple[bool, Any] = pickle.loads(pipe.recv_bytes())
-                return reply
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(_EXIT_SECONDS)
-        elif running:
+        line.step()
+        if (message := line.take()) is not None:
+            reply: tuple[bool, Any] = pickle.loads(message)
+            return reply
+        if running and not line.hung_up:
             return None
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(_EXIT_SECONDS)
         code = process.returncode
         how = signal.strsignal(-code) if code and code < 0 else f"exit status {code}"
         return False, f"rank {rank} (pid {process.pid}) died: {how}"
@@ -154,7 +153,7 @@ def _shared_variables(size: int) -> dict[str, str]:
     inherited = {
         name: value
         for name, value in os.environ.items()
-        if name not in ("ALLHANDS_FILE", "MASTER_ADDR", "MASTER_PORT")
+        if name not in ("ALLHANDS_FILE", "ALLHANDS_RUN_SOCKET", "MASTER_ADDR", "MASTER_PORT")
     }
     threads = max(1, len(os.sched_getaffinity(0)) // size)
     return {
@@ -167,14 +166,13 @@ def _shared_variables(size: int) -> dict[str, str]:
     }
 
 
-def _stop(owner: int, processes: "list[subprocess.Popen[bytes]]", pipes: list[Connection]) -> None:
+def _stop(owner: int, processes: "list[subprocess.Popen[bytes]]", lines: list[Line]) -> None:
     if os.getpid() != owner:
         return
-    for pipe in pipes:
-        # The owner's forked children may hold the pipe too, so closing it would not be heard.
-        with pipe, contextlib.suppress(OSError):
-            os.set_blocking(pipe.fileno(), False)
-            pipe.send_bytes(b"")
+    for line in lines:
+        # The owner's forked children may hold the line too, so closing it would not be heard.
+        with line.socket:
+            line.post(b"")
     deadline = time.monotonic() + _EXIT_SECONDS
     for process in processes:
         try:

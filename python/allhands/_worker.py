@@ -3,14 +3,16 @@
 import os
 import pickle
 import signal
+import socket
 import sys
 import threading
 import time
 import traceback
-from multiprocessing.connection import Connection
+from collections.abc import Callable
 
 import cloudpickle
 
+from ._line import Line, wait
 from ._pool import Worker
 
 _POLL_SECONDS = 0.2
@@ -22,10 +24,11 @@ def _end_with(owner: int) -> None:
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def _serve(pipe: Connection, device: str) -> None:
+def _serve(line: Line, device: str) -> None:
     import torch
     import torch.distributed as dist
 
+    from ._backend import backend_of, live_groups
     from ._world import init
 
     target = torch.device(device)
@@ -33,31 +36,47 @@ def _serve(pipe: Connection, device: str) -> None:
         torch.cuda.set_device(target)
     init()
     worker = Worker(dist.get_rank(), dist.get_world_size(), target)
-    pipe.send_bytes(pickle.dumps((True, None)))
-    while request := pipe.recv_bytes():
+    _send(line, pickle.dumps((True, None)))
+    world = backend_of(None).native
+
+    def check() -> None:
+        if world in live_groups():
+            world.check()
+
+    while request := _receive(line, check):
         work, args, kwargs = pickle.loads(request)
-        pipe.send_bytes(cloudpickle.dumps((True, work(worker, *args, **kwargs))))
+        _send(line, cloudpickle.dumps((True, work(worker, *args, **kwargs))))
         del request, work, args, kwargs
 
 
+def _send(line: Line, message: bytes) -> None:
+    line.post(message)
+    while line.unsent:
+        wait([line], _POLL_SECONDS)
+        line.step()
+
+
+def _receive(line: Line, check: Callable[[], None]) -> bytearray | None:
+    """Checks the group meanwhile: only a peer can tell the owner that a worker has frozen."""
+    while (request := line.take()) is None and not line.hung_up:
+        check()
+        wait([line], _POLL_SECONDS)
+        line.step()
+    return request
+
+
 def main() -> None:
-    pipe, owner, device = Connection(int(sys.argv[1])), int(sys.argv[2]), sys.argv[3]
-    os.set_inheritable(pipe.fileno(), False)
+    end, owner, device = socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2]), sys.argv[3]
+    end.set_inheritable(False)
+    line = Line(end)
     # A terminal sends Ctrl-C to the owner too, which decides whether the pool lives on.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_end_with, args=(owner,), daemon=True).start()
     try:
-        _serve(pipe, device)
-    except EOFError:
-        if os.getppid() == owner:
-            _report(pipe)
+        _serve(line, device)
     except Exception:
-        _report(pipe)
-
-
-def _report(pipe: Connection) -> None:
-    report = f"rank {os.environ['ALLHANDS_RANK']} of the pool failed:\n{traceback.format_exc()}"
-    pipe.send_bytes(pickle.dumps((False, report)))
+        report = f"rank {os.environ['ALLHANDS_RANK']} of the pool failed:\n{traceback.format_exc()}"
+        _send(line, pickle.dumps((False, report)))
 
 
 if __name__ == "__main__":
