@@ -104,7 +104,9 @@ def create(options: Any) -> Backend | ProcessGroup:
     chosen = options.timeout != dist.default_pg_timeout
     world = _find(dist.group.WORLD) if dist.is_initialized() else None
     if world is None:
-        one_host, within = os.environ.get("LOCAL_WORLD_SIZE") == str(options.group_size), None
+        # A subgroup's own size says nothing of where its members are.
+        everyone = dist.get_world_size() if dist.is_initialized() else options.group_size
+        one_host, within = os.environ.get("LOCAL_WORLD_SIZE") == str(everyone), None
     else:
         one_host = world.native.local_size == world.native.size
         within = world.native, options.global_ranks_in_group

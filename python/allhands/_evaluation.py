@@ -50,7 +50,7 @@ class Metrics:
     """Means over the rows of all ranks, kept as sums and counts so that they are exact."""
 
     def __init__(self, group: dist.ProcessGroup | None = None) -> None:
-        self._group = group
+        self._native = backend_of(group).native
         self._totals = _native.Metrics()
 
     def record(self, name: str, values: Tensor) -> None:
@@ -59,4 +59,4 @@ class Metrics:
 
     def means(self) -> dict[str, float]:
         """Each name's mean, the same on every rank. All ranks call it, even one with no rows."""
-        return dict(backend_of(self._group).native.means(self._totals))
+        return dict(self._native.means(self._totals))

@@ -4,6 +4,8 @@ import torch
 import torch.distributed as dist
 
 from ._backend import backend_of
+from ._native import Error
+from ._world import solo_hides_ranks
 
 
 def fp16_compress_hook(
@@ -17,6 +19,11 @@ def fp16_compress_hook(
 
         model.register_comm_hook(None, allhands.fp16_compress_hook)
     """
+    if process_group is None and solo_hides_ranks():
+        raise Error(
+            "inside solo(), the hook cannot tell which world its DDP wrapper belongs to; "
+            "register it with model.process_group in place of None"
+        )
     flat = bucket.buffer()
     backend = backend_of(process_group, flat.device)
     if flat.dtype != torch.float32:

@@ -21,6 +21,8 @@ R = TypeVar("R")
 
 # The variables that `init` added, which the next `init` must not take for a launcher's.
 _exported: list[str] = []
+# For each `solo` that this rank is inside, the size of the world that it hides, or 0.
+_hidden: list[int] = []
 
 
 def init(timeout: timedelta | None = None) -> None:
@@ -32,6 +34,9 @@ def init(timeout: timedelta | None = None) -> None:
     """
     if dist.is_initialized():
         backend_of(None)
+        return
+    if _hidden:
+        _init_alone()
         return
     register()
     # It may hold MASTER_PORT.
@@ -72,8 +77,13 @@ def _open_store(group: Group) -> dist.Store:
         )
         group.share_port(port)
         return store
-    host = "127.0.0.1" if one_host else os.environ.get("MASTER_ADDR", "").strip() or group.host(0)
+    host = "127.0.0.1" if one_host else _master_address() or group.host(0)
     return dist.TCPStore(str(host), group.share_port(0), is_master=False)
+
+
+def _master_address() -> str:
+    """Without the quotes and IPv6 brackets that the crate accepts and torch does not."""
+    return os.environ.get("MASTER_ADDR", "").strip("\ufeff \t\r\n\"'[]")
 
 
 def _export(group: Group) -> None:
@@ -104,23 +114,32 @@ def solo() -> Iterator[None]:
             # Nobody is waiting in a group that has failed.
             with suppress(Error):
                 stack.callback(group.enter_alone().close)
-        if dist.is_initialized():
-            stack.enter_context(_world_of_one())
+        stack.enter_context(_world_of_one())
         yield
+
+
+def solo_hides_ranks() -> bool:
+    return any(size > 1 for size in _hidden)
+
+
+def _init_alone() -> None:
+    register()
+    hook = sys.excepthook
+    dist.init_process_group(NAME, store=dist.HashStore(), rank=0, world_size=1)
+    # That call wrapped it, to put one more "[rank0]:" before each line of a traceback.
+    sys.excepthook = hook
 
 
 @contextmanager
 def _world_of_one() -> Iterator[None]:
-    register()
     world, groups, count = dist.group.WORLD, set(c10d._world.pg_map), c10d._world.group_count
-    hook = sys.excepthook
+    _hidden.append(0 if world is None else world.size())
     c10d._update_default_pg(None)
     try:
-        dist.init_process_group(NAME, store=dist.HashStore(), rank=0, world_size=1)
-        # That call wrapped it, to put one more "[rank0]:" before each line of a traceback.
-        sys.excepthook = hook
+        _init_alone()
         yield
     finally:
+        _hidden.pop()
         # A destroy_process_group() inside has destroyed the outer groups too.
         if world in c10d._world.pg_map:
             c10d._update_default_pg(world)
@@ -128,6 +147,8 @@ def _world_of_one() -> Iterator[None]:
                 dist.destroy_process_group(group)
             # Groups are named by this count, so it must stay the same on all ranks.
             c10d._world.group_count = count
+        elif dist.is_initialized():
+            dist.destroy_process_group()
 
 
 @contextmanager

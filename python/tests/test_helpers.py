@@ -9,6 +9,7 @@ import threading
 import time
 from datetime import timedelta
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -18,6 +19,8 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader
 
 import allhands
+from allhands import _backend, _world
+from allhands._native import Group
 
 
 def count_ranks(group=None):
@@ -93,6 +96,7 @@ def test_it_loads_with_no_import_under_a_launcher_and_exits_cleanly(launcher, tm
     assert output.count("counted 2") == 8 and "allhands:" not in output
 
 
+@pytest.mark.current_torch
 def test_the_command_starts_copies_of_itself_and_needs_no_torch(tmp_path):
     (tmp_path / "torch.py").write_text("raise SystemExit('imported torch')")
     run("allhands", "doctor", env={"PYTHONPATH": str(tmp_path)})
@@ -145,6 +149,59 @@ def test_solo_works_after_the_group_has_failed(rank):
         assert count_ranks() == 1
 
 
+@on_ranks()
+def test_what_was_made_outside_solo_gives_no_partial_result_inside(rank):
+    def hooked(state):
+        model = DDP(torch.nn.Linear(2, 2))
+        model.register_comm_hook(state, allhands.fp16_compress_hook)
+        return model(torch.ones(2)).sum(), model
+
+    metrics, (loss, _model) = allhands.Metrics(), hooked(None)
+    metrics.record("rank", torch.tensor([rank]))
+    with allhands.solo():
+        with pytest.raises(allhands.Error, match="inside a section"):
+            metrics.means()
+        with pytest.raises(RuntimeError, match=r"model\.process_group"):
+            loss.backward()
+        loss, _model = hooked(dist.group.WORLD)
+        loss.backward()
+    assert metrics.means() == {"rank": 0.5}
+
+
+@on_ranks()
+def test_solo_is_a_world_of_one_after_a_destroy_too(rank):
+    dist.destroy_process_group()
+    os.environ.update(ALLHANDS_RANK=str(rank), ALLHANDS_SIZE="2")
+    with allhands.solo():
+        assert list(allhands.ShardSampler(range(3))) == [0, 1, 2]
+        allhands.init()
+        dist.destroy_process_group()
+        allhands.init()
+        assert count_ranks() == 1
+    assert not dist.is_initialized()
+
+
+@on_ranks(3, backend="gloo")
+def test_a_subgroup_as_large_as_a_host_is_not_taken_for_one_host(rank):
+    os.environ["LOCAL_WORLD_SIZE"] = "2"
+
+    def through(store, rank, size, one_host, *rest):
+        assert not one_host
+        # The test itself stays on loopback.
+        return Group.through(store, rank, size, True, *rest)
+
+    _backend.Group = SimpleNamespace(through=through)
+    pair = dist.new_group([0, 2], backend="allhands")
+    assert rank == 1 or count_ranks(pair) == 2
+    dist.barrier()
+
+
+@pytest.mark.parametrize("text", ["::1", "[::1]", ' "[::1]"\r', "'::1'"])
+def test_master_addr_may_have_quotes_and_brackets(text, monkeypatch):
+    monkeypatch.setenv("MASTER_ADDR", text)
+    assert _world._master_address() == "::1"
+
+
 def test_main_first_runs_first_and_its_failure_reaches_the_others(tmp_path):
     def download(name):
         fetched = not (tmp_path / name).exists()
@@ -182,14 +239,9 @@ def has_ended(pid):
 
 
 @pytest.mark.current_torch
-@pytest.mark.parametrize(
-    ("failure", "message"),
-    [
-        ("1 / 0", r"(?s)rank 1 of the pool failed.*ZeroDivisionError"),
-        ("os._exit(3)", "rank 1.*died"),
-    ],
-)
-def test_a_pool_keeps_state_until_a_worker_fails(failure, message):
+def test_a_pool_keeps_state_until_a_worker_fails(monkeypatch):
+    monkeypatch.setenv("ALLHANDS_RUN_SOCKET", "the owner's launcher")
+
     def add(worker, amount):
         ones = torch.ones(1)
         dist.all_reduce(ones)
@@ -202,11 +254,39 @@ def test_a_pool_keeps_state_until_a_worker_fails(failure, message):
             pool.run(add, threading.Lock())
         assert pool.run(add, amount=1) == [22, 23]
         pids = pool.run(lambda worker: os.getpid())
-        with pytest.raises(allhands.Error, match=message):
-            pool.run(lambda worker: eval(failure, {"os": os}) if worker.rank else dist.barrier())
+        large = os.urandom(5_000_000)
+        assert pool.run(lambda worker: large) == [large] * 2
+        assert pool.run(lambda worker: os.getenv("ALLHANDS_RUN_SOCKET")) == [None] * 2
+        with pytest.raises(allhands.Error, match=r"(?s)rank 1 of the pool failed.*ZeroDivision"):
+            pool.run(lambda worker: 1 / 0 if worker.rank else dist.barrier())
         assert all(map(has_ended, pids))
         with pytest.raises(allhands.Error, match="closed"):
             pool.run(add, 1)
+
+
+@pytest.mark.current_torch
+def test_a_pool_does_not_wait_for_a_frozen_worker(monkeypatch):
+    monkeypatch.setenv("ALLHANDS_HEARTBEAT_TIMEOUT", "3")
+    monkeypatch.setattr("allhands._pool._EXIT_SECONDS", 0.1)
+    with allhands.Pool(["cpu", "cpu"]) as pool, pytest.raises(allhands.Error, match=r"rank 1 \("):
+        pool.run(lambda worker: worker.rank and os.kill(os.getpid(), signal.SIGSTOP))
+
+
+@pytest.mark.current_torch
+def test_a_pool_does_not_wait_for_a_dead_worker_whose_child_lives():
+    def fork(worker):
+        if (child := os.fork()) == 0:
+            time.sleep(3600)
+        return os.getpid(), child
+
+    with allhands.Pool(["cpu"]) as pool:
+        ((worker, child),) = pool.run(fork)
+        try:
+            os.kill(worker, signal.SIGKILL)
+            with pytest.raises(allhands.Error, match=r"rank 0 .* died: Killed"):
+                pool.run(print, bytes(5_000_000))
+        finally:
+            os.kill(child, signal.SIGKILL)
 
 
 @pytest.mark.current_torch
