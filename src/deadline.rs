@@ -2,6 +2,9 @@
 
 use std::time::{Duration, Instant};
 
+/// The longest that any wait sleeps before it looks for a failure, a deadline or an interrupt.
+pub(crate) const SLICE: Duration = Duration::from_millis(20);
+
 /// An absolute point in time, or never.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Deadline(Option<Instant>);

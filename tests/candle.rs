@@ -78,3 +78,18 @@ fn models_that_differ_in_shape_are_an_error_on_every_rank() -> Result<()> {
     })?;
     Ok(())
 }
+
+#[test]
+fn a_mean_too_large_for_its_variable_makes_the_step_non_finite() -> Result<()> {
+    allhands::spawn(2, |group| -> Result<()> {
+        let vars = model([("w".to_owned(), Tensor::ones(1, DType::F16, &Device::Cpu)?)])?;
+        let mut replica = Replica::new(group, &vars, Wire::F16)?;
+        for (scale, is_finite) in [(1.0, true), (0.5, false)] {
+            replica.set_loss_scale(scale)?;
+            let mut grads = (var(&vars, "w").sum_all()? * 40_000.0)?.backward()?;
+            assert_eq!(replica.average(&mut grads)?.is_finite(), is_finite);
+        }
+        Ok(())
+    })?;
+    Ok(())
+}

@@ -4,6 +4,7 @@ use std::fmt;
 
 use super::sync::Share;
 use super::{GradSync, Gradient, HostMemory, Memory, Step};
+use crate::call::Kind;
 use crate::{Error, ReduceOp, Result};
 
 /// A step in progress, from [`GradSync::begin`]. It lends out each gradient until that is marked
@@ -81,7 +82,7 @@ impl<'a, G: Gradient<M>, M: Memory> Backward<'a, G, M> {
         }
         let GradSync { group, memory, plan, .. } = &mut *self.sync;
         let squares = memory.finish(plan, &mut self.grads)?;
-        group.all_reduce(&mut plan.present, ReduceOp::Max)?;
+        group.all_reduce_as(Kind::Gradients, &mut plan.present, ReduceOp::Max)?;
         let unused = (0..plan.present.len()).filter(|&tensor| !plan.present[tensor]).collect();
         Ok(Step { squares, samples: self.share.total, unused })
     }

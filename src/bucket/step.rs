@@ -4,7 +4,7 @@
 /// bit, so all ranks take the same branch on it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Step {
-    pub(super) squares: f64,
+    pub(crate) squares: f64,
     pub(super) samples: u64,
     pub(super) unused: Vec<usize>,
 }

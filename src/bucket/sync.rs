@@ -5,6 +5,7 @@ use std::fmt;
 use super::layout::{Layout, digest};
 use super::memory::Plan;
 use super::{AnyGroup, Backward, Gradient, HostMemory, Memory, Step};
+use crate::call::Kind;
 use crate::error::{Ranks, group_ranks};
 use crate::{DType, Error, Group, GroupHandle, ReduceOp, Result};
 
@@ -221,7 +222,7 @@ impl<M: Memory> GradSync<M> {
             }
             Some(samples) => {
                 let mut total = [samples as u64];
-                self.group.all_reduce(&mut total, ReduceOp::Sum)?;
+                self.group.all_reduce_as(Kind::Gradients, &mut total, ReduceOp::Sum)?;
                 Share { samples: samples as u64, total: total[0] }
             }
         };

@@ -57,6 +57,12 @@ impl Drop for Busy<'_> {
 impl Background {
     /// The job must call [`Self::job_has_run`] and then [`Self::job_has_ended`].
     pub(super) fn submit(&self, queue: Queue, job: Job) -> Result<()> {
+        if queue == Queue::Collectives && self.is_serving() {
+            // Its place in the order is here, inside the job that started it and may wait for it.
+            self.count_job(queue);
+            job();
+            return Ok(());
+        }
         let mut workers = lock(&self.workers);
         if workers.stopped {
             return Err(Error::Destroyed);
@@ -74,9 +80,13 @@ impl Background {
                 vacancy.insert((jobs, thread.context("start a progress thread")?))
             }
         };
+        self.count_job(queue);
+        jobs.send(job).map_err(|_| Error::Destroyed)
+    }
+
+    fn count_job(&self, queue: Queue) {
         self.calls.fetch_add(1, Ordering::Relaxed);
         self.collectives.fetch_add(usize::from(queue == Queue::Collectives), Ordering::Relaxed);
-        jobs.send(job).map_err(|_| Error::Destroyed)
     }
 
     /// Blocking collectives may go ahead.
@@ -97,7 +107,11 @@ impl Background {
     /// Whether a collective made on this thread now would overtake ones that were started before it.
     #[inline]
     pub(super) fn is_ahead_of_caller(&self) -> bool {
-        self.collectives.load(Ordering::Acquire) > 0 && SERVING.get() != self.address()
+        self.collectives.load(Ordering::Acquire) > 0 && !self.is_serving()
+    }
+
+    fn is_serving(&self) -> bool {
+        SERVING.get() == self.address()
     }
 
     pub(super) fn is_idle(&self) -> bool {

@@ -18,7 +18,18 @@ impl Group {
     /// Reduces `data` over all ranks, element by element and in place. Every rank gets the same bits.
     #[inline]
     pub fn all_reduce<T: Element>(&self, data: &mut [T], op: ReduceOp) -> Result<()> {
-        let call = Call::of::<T>(Kind::AllReduce, data.len()).op(op);
+        self.all_reduce_as(Kind::AllReduce, data, op)
+    }
+
+    /// An all-reduce that is part of another `kind` of call, and so cannot pair with a user's own.
+    #[inline]
+    pub(crate) fn all_reduce_as<T: Element>(
+        &self,
+        kind: Kind,
+        data: &mut [T],
+        op: ReduceOp,
+    ) -> Result<()> {
+        let call = Call::of::<T>(kind, data.len()).op(op);
         self.all_reduce_bytes(call, self.reducer(call, T::DTYPE, op)?, BytesMut::new(data).get())
     }
 

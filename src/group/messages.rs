@@ -127,11 +127,9 @@ impl Group {
         let mesh = self.mesh()?;
         let _in_order = lock(&self.shared.background.reserving);
         let turn = mesh.reserve(peer, lane);
-        let started = self.start_on(Queue::Messages(peer, lane), data, move |group, data| {
+        self.start_on(Queue::Messages(peer, lane), data, move |group, data| {
             group.run_transfers(name, &mesh, &mut [transfer(data, peer)], &[Some(turn)])
-        });
-        // Later messages would wait behind a turn that nobody takes.
-        started.inspect_err(|error| self.abort_handle().abort(error.to_string()))
+        })
     }
 
     pub(super) fn transfer(

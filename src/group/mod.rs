@@ -183,8 +183,8 @@ impl Group {
     pub fn enter_alone(&self) -> Result<Section> {
         self.check_usable()?;
         self.finish_started(&mut self.watch(CallId::unnumbered("section")))?;
-        let is_nested = self.shared.membership.journal.set_in_section(true);
-        Ok(Section { group: self.handle(), is_nested })
+        self.shared.membership.journal.enter_section();
+        Ok(Section { group: self.handle() })
     }
 
     /// Gives the error for a collective whose arguments are wrong, for layers that check their own.
@@ -324,12 +324,15 @@ impl Clone for GroupHandle {
 #[must_use = "the section ends when this is dropped"]
 pub struct Section {
     group: GroupHandle,
-    is_nested: bool,
 }
 
 impl Drop for Section {
     fn drop(&mut self) {
-        self.group.shared.membership.journal.set_in_section(self.is_nested);
+        self.group.shared.membership.journal.leave_section();
+        // The others are waiting with no deadline, and this process may live on.
+        if std::thread::panicking() {
+            self.group.abort_handle().abort("it panicked");
+        }
     }
 }
 

@@ -7,8 +7,9 @@ use crossbeam::channel::{self, Receiver, RecvTimeoutError};
 
 use super::background::Queue;
 use super::{Group, GroupHandle};
+use crate::deadline::SLICE;
 use crate::error::{Error, Result};
-use crate::membership::{SLICE, Watch};
+use crate::membership::Watch;
 use crate::sys::lock;
 
 /// A call in the background. If it is dropped the call still runs, and its error, if any, comes from
@@ -116,7 +117,9 @@ impl Group {
             drop(sender);
             group.shared.background.job_has_ended();
         };
-        self.shared.background.submit(queue, Box::new(job))?;
+        // The other ranks are counting on this call, and must not pair theirs with the next.
+        let abort = |error: &Error| self.abort_handle().abort(error.to_string());
+        self.shared.background.submit(queue, Box::new(job)).inspect_err(abort)?;
         Ok(Pending { group: self.handle(), outcome })
     }
 

@@ -1,11 +1,14 @@
 //! The collectives in which each pair of ranks has data of its own.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
 use super::Group;
 use super::arguments::bytes;
 use crate::call::{Call, Kind};
-use crate::element::Plain;
+use crate::element::{DType, Plain, ReduceOp};
 use crate::error::Result;
 use crate::host::Blocks;
+use crate::simd::Reducer;
 use crate::sys::BytesMut;
 
 impl Group {
@@ -90,13 +93,25 @@ impl Group {
         output: (&mut [u8], Blocks<'_>),
     ) -> Result<()> {
         let run = self.run(call, |engine, op| {
-            let (mut given, words) = (vec![0_usize; self.size()], Blocks::Even(size_of::<usize>()));
-            engine.all_to_all(
-                op,
-                (bytes(send_counts), words),
-                (bytemuck::cast_slice_mut(&mut given), words),
-            )?;
-            self.compare_counts(op, &given, receive_counts)?;
+            // Each pair's count is added by its sender and taken away by its receiver. Only when some
+            // differ do all pairs have to talk, to find out which.
+            let (rank, mut balance) = (self.rank(), 0_u64);
+            let hash =
+                |pair| BuildHasherDefault::<DefaultHasher>::new().hash_one::<[usize; 3]>(pair);
+            for (peer, (&sent, &received)) in send_counts.iter().zip(receive_counts).enumerate() {
+                balance = balance
+                    .wrapping_add(hash([rank, peer, sent]))
+                    .wrapping_sub(hash([peer, rank, received]));
+            }
+            let sum = Reducer::new(DType::U64, ReduceOp::Sum).expect("integers have a sum");
+            engine.all_reduce(op, sum, bytemuck::bytes_of_mut(&mut balance))?;
+            if balance != 0 {
+                let (mut given, words) =
+                    (vec![0_usize; self.size()], Blocks::Even(size_of::<usize>()));
+                let given_bytes = bytemuck::cast_slice_mut(&mut given);
+                engine.all_to_all(op, (bytes(send_counts), words), (given_bytes, words))?;
+                self.compare_counts(op, &given, receive_counts)?;
+            }
             engine.all_to_all(op, input, output)
         });
         run.map(drop)

@@ -5,9 +5,9 @@ use std::thread;
 use super::messages::Transfer;
 use super::{Group, builder};
 use crate::call::{Call, CallId, Kind};
+use crate::deadline::SLICE;
 use crate::error::{Cause, Error, Peer, Result};
 use crate::host::Blocks;
-use crate::membership::SLICE;
 use crate::rendezvous::{self, Arrival, Settings, Venue};
 
 /// Room for a card with one address.

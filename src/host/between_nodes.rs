@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use super::Op;
-use super::chunks::Blocks;
+use super::chunks::{Blocks, share};
 use super::link::Body;
 use super::mesh::Mesh;
 use crate::error::Result;
@@ -26,47 +26,86 @@ impl Leaders<'_> {
         if op.agreed { Ok(()) } else { self.all_reduce_by_doubling(op, None, &mut []) }
     }
 
-    /// Checks the call and reduces all of `data` in about log2(nodes) exchanges. Nodes beyond the
-    /// largest power of two hand their data to a partner and get the result back.
+    /// Checks the call and reduces all of `data` in about log2(nodes) exchanges.
     pub(super) fn all_reduce_by_doubling(
         &mut self,
         op: &mut Op<'_>,
         reducer: Option<Reducer>,
         data: &mut [u8],
     ) -> Result<()> {
+        self.in_hypercube(op, reducer, data, |leaders, op, data| {
+            for bit in 0..leaders.mesh.nodes.count().ilog2() {
+                let partner = leaders.node ^ (1 << bit);
+                let theirs = grown(leaders.scratch, data.len());
+                exchange(leaders.mesh, op, partner, Some(data), Some(theirs))?;
+                // Both put the lower node first, and so get the same bits.
+                if let Some(reducer) = reducer {
+                    reducer.reduce(data, Some(usize::from(leaders.node > partner)), 2, &|_| theirs);
+                }
+            }
+            Ok(())
+        })
+    }
+
+    /// Moves as little as a ring, but a value passes through about log2(nodes) partial results, where
+    /// a ring has one for each node.
+    pub(super) fn all_reduce_by_halving(
+        &mut self,
+        op: &mut Op<'_>,
+        reducer: Reducer,
+        data: &mut [u8],
+    ) -> Result<()> {
+        self.in_hypercube(op, Some(reducer), data, |leaders, op, data| {
+            leaders.halve(op, reducer, data, 0)
+        })
+    }
+
+    fn halve(
+        &mut self,
+        op: &mut Op<'_>,
+        reducer: Reducer,
+        data: &mut [u8],
+        bit: u32,
+    ) -> Result<()> {
+        if bit == self.mesh.nodes.count().ilog2() {
+            return Ok(());
+        }
+        let partner = self.node ^ (1 << bit);
+        let (low, high) = data.split_at_mut(share(data.len(), reducer.unit(), 2, 0).len());
+        let (kept, given) = if self.node < partner { (low, high) } else { (high, low) };
+        let theirs = grown(self.scratch, kept.len());
+        exchange(self.mesh, op, partner, Some(given), Some(theirs))?;
+        reducer.reduce(kept, Some(0), 2, &|_| theirs);
+        self.halve(op, reducer, kept, bit + 1)?;
+        exchange(self.mesh, op, partner, Some(kept), Some(given))
+    }
+
+    /// Runs `steps` on the largest power of two of the nodes. Each of the rest hands its data to one
+    /// of those, and gets the result back.
+    fn in_hypercube(
+        &mut self,
+        op: &mut Op<'_>,
+        reducer: Option<Reducer>,
+        data: &mut [u8],
+        steps: impl FnOnce(&mut Self, &mut Op<'_>, &mut [u8]) -> Result<()>,
+    ) -> Result<()> {
         let (mesh, node, count) = (self.mesh, self.node, self.mesh.nodes.count());
-        let header = Some(op.call);
         let core = 1 << count.ilog2();
         op.agreed = true;
         if node >= core {
-            let partner = mesh.nodes.leader(node - core);
-            mesh.run(&mut [mesh.flow(partner, header, Body::Out(data))], &mut op.watch)?;
-            return mesh.run(&mut [mesh.flow(partner, header, Body::In(data))], &mut op.watch);
+            exchange(mesh, op, node - core, Some(data), None)?;
+            return exchange(mesh, op, node - core, None, Some(data));
+        }
+        if node + core >= count {
+            return steps(self, op, data);
         }
         let theirs = grown(self.scratch, data.len());
-        let extra = Some(node + core).filter(|&extra| extra < count);
-        for partner in extra.into_iter().chain((0..count.ilog2()).map(|bit| node ^ (1 << bit))) {
-            let peer = mesh.nodes.leader(partner);
-            if partner >= core {
-                mesh.run(&mut [mesh.flow(peer, header, Body::In(theirs))], &mut op.watch)?;
-            } else {
-                let mut flows = [
-                    mesh.flow(peer, header, Body::Out(data)),
-                    mesh.flow(peer, header, Body::In(theirs)),
-                ];
-                mesh.run(&mut flows, &mut op.watch)?;
-            }
-            // Both put the lower node first, and so get the same bits.
-            if let Some(reducer) = reducer {
-                reducer.reduce(data, Some(usize::from(node > partner)), 2, &|_| theirs);
-            }
+        exchange(mesh, op, node + core, None, Some(theirs))?;
+        if let Some(reducer) = reducer {
+            reducer.reduce(data, Some(0), 2, &|_| theirs);
         }
-        extra.map_or(Ok(()), |extra| {
-            mesh.run(
-                &mut [mesh.flow(mesh.nodes.leader(extra), header, Body::Out(data))],
-                &mut op.watch,
-            )
-        })
+        steps(self, op, data)?;
+        exchange(mesh, op, node + core, Some(data), None)
     }
 
     /// Leaves each node with the result for its `share` of `data`.
@@ -143,6 +182,25 @@ impl Leaders<'_> {
         let nodes = &self.mesh.nodes;
         (nodes.leader((self.node + 1) % nodes.count()), nodes.leader(self.behind(1)))
     }
+}
+
+/// Sends to and receives from the leader of `node`, each behind the call as its header.
+fn exchange(
+    mesh: &Mesh,
+    op: &mut Op<'_>,
+    node: usize,
+    sent: Option<&[u8]>,
+    received: Option<&mut [u8]>,
+) -> Result<()> {
+    let flow = |body: Option<_>, empty| {
+        let header = body.is_some().then_some(op.call);
+        mesh.flow(mesh.nodes.leader(node), header, body.unwrap_or(empty))
+    };
+    let mut flows = [
+        flow(sent.map(Body::Out), Body::Out(&[])),
+        flow(received.map(Body::In), Body::In(&mut [])),
+    ];
+    mesh.run(&mut flows, &mut op.watch)
 }
 
 /// The first `len` bytes of `buffer`, which keeps its size from call to call.

@@ -19,6 +19,8 @@ const SMALL: usize = 64 << 10;
 const RING_PIECE: usize = 512 << 10;
 /// Loopback has no latency to hide, and moves a few single packets faster than one longer write.
 const LOOPBACK_PACKET: usize = 65_000;
+/// Gradients are rounded at each hop, and in a longer ring the last terms would be lost in the sum.
+const LONGEST_ROUNDING_RING: usize = 8;
 /// Bounds the scratch memory at any number of nodes.
 const LONGEST_SEGMENT: usize = 16 << 20;
 
@@ -306,6 +308,9 @@ impl Engine {
             // Between two nodes a ring would send as much as one exchange does, in two steps.
             if len <= SMALL || (count == 2 && matches!(audience, Audience::Everyone)) {
                 return leaders.all_reduce_by_doubling(op, Some(reducer), data);
+            }
+            if count > LONGEST_ROUNDING_RING && reducer.is_codec() {
+                return leaders.all_reduce_by_halving(op, reducer, data);
             }
             leaders.agree(op)?;
             leaders.reduce_scatter_by_ring(op, reducer, data, &share)?;

@@ -9,8 +9,9 @@ use super::link::{Body, Flow, Link, Transport, Turn};
 use super::nodes::Nodes;
 use super::shm::{Pipes, Segment};
 use crate::call::Call;
+use crate::deadline::SLICE;
 use crate::error::{Cause, Error, Result};
-use crate::membership::{Membership, SLICE, Watch};
+use crate::membership::{Membership, Watch};
 use crate::rendezvous::Lane;
 use crate::sys::{Socket, lock};
 

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use serde::{Deserialize, Serialize};
 
@@ -18,7 +18,7 @@ pub(crate) struct Journal {
     recent: [[AtomicU64; 2]; REMEMBERED_CALLS as usize],
     /// One more than the peer of a send or receive in progress.
     messaging: AtomicUsize,
-    in_section: AtomicBool,
+    sections: AtomicUsize,
 }
 
 impl Journal {
@@ -52,12 +52,15 @@ impl Journal {
 
     #[inline]
     pub(crate) fn in_section(&self) -> bool {
-        self.in_section.load(Relaxed)
+        self.sections.load(Relaxed) > 0
     }
 
-    /// Returns the old value.
-    pub(crate) fn set_in_section(&self, inside: bool) -> bool {
-        self.in_section.swap(inside, Relaxed)
+    pub(crate) fn enter_section(&self) {
+        self.sections.fetch_add(1, Relaxed);
+    }
+
+    pub(crate) fn leave_section(&self) {
+        self.sections.fetch_sub(1, Relaxed);
     }
 
     pub(crate) fn status(&self) -> Status {

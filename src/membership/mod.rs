@@ -27,7 +27,7 @@ use journal::{Journal, Status};
 use machine::{Departure, Machine, Message};
 
 pub(crate) use machine::first_links;
-pub(crate) use watch::{Interrupt, SLICE, Watch};
+pub(crate) use watch::{Interrupt, Watch};
 
 /// The membership thread never blocks, so it only misses this if it is starved or stuck in a logger.
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(1);

@@ -23,11 +23,11 @@ impl<'a> Stall<'a> {
         self.others().all(|rank| self.statuses.contains_key(&rank))
     }
 
-    /// Whether another rank is in a section of its own, which excuses any wait.
+    /// Whether another rank is in a section of its own, which excuses any wait unless that rank is waiting too.
     pub(super) fn has_section(&self) -> bool {
-        self.statuses
-            .iter()
-            .any(|(&rank, status)| status.in_section && rank != self.membership.rank)
+        self.statuses.iter().any(|(&rank, status)| {
+            rank != self.membership.rank && status.in_section && status.messaging.is_none()
+        })
     }
 
     /// Whom to blame for collective `number`, or for a send or receive. It waits for `suspects`, but

@@ -6,11 +6,10 @@ use std::time::{Duration, Instant};
 use super::Membership;
 use super::stall::Stall;
 use crate::call::CallId;
+use crate::deadline::SLICE;
 use crate::error::{Cause, Error, Ranks, Result, Seconds, warn};
 use crate::rendezvous::launchers::excuse_this_rank;
 
-/// The longest that a call sleeps before it asks its [`Watch`] again.
-pub(crate) const SLICE: Duration = Duration::from_millis(20);
 const FIRST_WARNING: Duration = Duration::from_secs(60);
 /// A longer gap between two checks means that the process was suspended.
 const LONGEST_GAP: Duration = Duration::from_secs(1);

@@ -16,13 +16,11 @@ use super::switchboard::{Event, Hangup, Line, Switchboard};
 use super::venue::{self, Card, Opening, Venue};
 use super::{Place, Settings, frame};
 use crate::call::CallId;
-use crate::deadline::Deadline;
+use crate::deadline::{Deadline, SLICE};
 use crate::error::{Cause, Context, Error, Result};
 use crate::sys::{self, PrivateFd, SharedMemory, Socket};
 
 const RENDEZVOUS: CallId = CallId::unnumbered("rendezvous");
-/// How often a waiting rank asks whether it has been interrupted.
-const SLICE: Duration = Duration::from_millis(20);
 /// How long the coordinator gets to answer a report that ends the rendezvous.
 const VERDICT_TIMEOUT: Duration = Duration::from_secs(2);
 

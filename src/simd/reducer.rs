@@ -46,6 +46,11 @@ impl Reducer {
         Self { kernel, unit: unit as u16, elements: None }
     }
 
+    /// Whether its units are a codec's, whose partial results are rounded like any other.
+    pub(crate) fn is_codec(self) -> bool {
+        self.elements.is_none()
+    }
+
     /// Bytes in a unit: at most 256, and not always a power of two.
     #[inline]
     pub(crate) fn unit(self) -> usize {

@@ -90,13 +90,22 @@ impl Replica {
                 None => backward.missing(tensor)?,
             }
         }
-        let step = backward.finish()?;
+        let mut step = backward.finish()?;
         for (tensor, var) in self.vars.iter().enumerate() {
             if step.unused().binary_search(&tensor).is_ok() {
                 grads.remove(var);
                 continue;
             }
             let mean = mem::replace(&mut self.buffers[tensor], vec![0.0; var.elem_count()]);
+            // The means were finite in f32, and every rank has the same ones.
+            let overflows = |mean: &f32| match var.dtype() {
+                DType::F16 => crate::f16::from_f32(*mean).is_infinite(),
+                DType::BF16 => crate::bf16::from_f32(*mean).is_infinite(),
+                _ => false,
+            };
+            if step.norm() > f64::from(crate::f16::MAX) && mean.iter().any(overflows) {
+                step.squares = f64::INFINITY;
+            }
             let mean = Tensor::from_vec(mean, var.shape(), var.device())
                 .and_then(|mean| mean.to_dtype(var.dtype()));
             grads.insert(var, mean.map_err(failure(&self.names[tensor]))?);

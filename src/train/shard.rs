@@ -79,7 +79,13 @@ impl Shard {
                 let (results, rows) = (results.len(), rows.len());
                 return invalid(format!("rank {rank} gave {results} results for its {rows} rows"));
             }
-            rows.into_iter().zip(results).for_each(|(row, result)| ordered[row] = Some(result));
+            for (row, result) in rows.into_iter().zip(results) {
+                if ordered[row].replace(result).is_some() {
+                    return invalid(format!(
+                        "rank {rank} has row {row} too: shards differ in group, seed or epoch"
+                    ));
+                }
+            }
         }
         match ordered.iter().position(Option::is_none) {
             Some(row) => {

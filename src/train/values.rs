@@ -1,6 +1,7 @@
 //! Collectives on serde values.
 
 use std::any::type_name;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -12,7 +13,7 @@ use crate::{Error, Group, Result};
 impl Group {
     /// Gives every rank the value of each rank, in rank order.
     pub fn all_gather_values<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<T>> {
-        let (bytes, lengths) = encode(self, Some(value))?;
+        let (bytes, lengths) = encode(self, "all_gather_values", Some(value))?;
         let mut all = vec![0; lengths.iter().sum()];
         self.all_gather_uneven(&bytes, &mut all, &lengths)?;
         decode_all(&all, &lengths)
@@ -26,7 +27,7 @@ impl Group {
     ) -> Result<Option<Vec<T>>> {
         // Checks the root, and that all ranks name the same one.
         self.broadcast::<u8>(&mut [], root)?;
-        let (bytes, mut lengths) = encode(self, Some(value))?;
+        let (bytes, mut lengths) = encode(self, "gather_values", Some(value))?;
         let mut sent = vec![0; self.size()];
         sent[root] = bytes.len();
         if self.rank() != root {
@@ -43,7 +44,8 @@ impl Group {
         value: &mut T,
         root: usize,
     ) -> Result<()> {
-        let (mut bytes, lengths) = encode(self, (self.rank() == root).then_some(&*value))?;
+        let (mut bytes, lengths) =
+            encode(self, "broadcast_value", (self.rank() == root).then_some(&*value))?;
         bytes.resize(lengths.get(root).copied().unwrap_or(0), 0);
         self.broadcast(&mut bytes, root)?;
         // On the root too, so that all ranks end with the same value or the same error.
@@ -52,12 +54,26 @@ impl Group {
     }
 }
 
-/// This rank's bytes, and the length of every rank's. If any rank cannot encode, all fail.
-fn encode<T: Serialize>(group: &Group, value: Option<&T>) -> Result<(Vec<u8>, Vec<usize>)> {
+/// This rank's bytes, and the length of every rank's. If any rank cannot encode, or differs in its
+/// `call` or type, all fail.
+fn encode<T: Serialize>(
+    group: &Group,
+    call: &str,
+    value: Option<&T>,
+) -> Result<(Vec<u8>, Vec<usize>)> {
     const FAILED: usize = usize::MAX;
     let bytes = value.map_or(Ok(Vec::new()), postcard::to_stdvec);
-    let mut lengths = vec![0; group.size()];
-    group.all_gather(&[bytes.as_ref().map_or(FAILED, Vec::len)], &mut lengths)?;
+    let kind =
+        BuildHasherDefault::<DefaultHasher>::new().hash_one((call, type_name::<T>())) as usize;
+    let mut heads = vec![[0; 2]; group.size()];
+    group.all_gather(&[[kind, bytes.as_ref().map_or(FAILED, Vec::len)]], &mut heads)?;
+    if let Some(other) = heads.iter().position(|&[theirs, _]| theirs != kind) {
+        let (rank, name) = (group.rank(), type_name::<T>());
+        return Err(Error::InvalidArgument(format!(
+            "rank {rank} called {call} with {name}, but rank {other} has another call or type"
+        )));
+    }
+    let lengths: Vec<_> = heads.into_iter().map(|[_, len]| len).collect();
     let failure = |rank, detail: String| {
         Error::InvalidArgument(format!(
             "rank {rank} could not encode its {}{detail}",

@@ -1,5 +1,8 @@
 //! Host collectives give the right results, whichever ranks share memory.
 
+use std::thread;
+use std::time::Duration;
+
 use allhands::testing::{self, Harness};
 use allhands::{Cause, Error, Group, ReduceOp, Result, bf16, f16};
 
@@ -242,4 +245,51 @@ fn a_subgroup_needs_only_its_members_and_outlives_its_parent() {
             Ok(())
         })
         .values();
+}
+
+#[test]
+fn a_call_started_inside_a_started_call_runs_in_its_place() {
+    let sums = testing::run(2, |group| {
+        let sum = |group: &Group, data: &mut [u32; 1]| group.all_reduce(data, ReduceOp::Sum);
+        let nested = move |group: &Group, data: &mut [u32; 1]| {
+            *data = group.start(*data, sum)?.wait()?;
+            sum(group, data)
+        };
+        group.start([1], nested)?.wait()
+    });
+    assert_eq!(sums, [[4]; 2]);
+}
+
+#[test]
+fn sections_may_end_in_any_order() {
+    testing::run(2, |group| {
+        let (first, second) = (group.enter_alone()?, group.enter_alone()?);
+        drop(first);
+        assert!(matches!(group.barrier(), Err(Error::Busy(_))));
+        drop(second);
+        group.barrier()
+    });
+}
+
+#[test]
+fn a_panic_in_a_section_that_the_rank_survives_ends_the_others_wait() {
+    Harness::threads(3).run_all(|group| {
+        if group.rank() == 0 {
+            let handle = group.handle();
+            assert!(thread::spawn(move || handle.alone(|| panic!("on purpose"))).join().is_err());
+        }
+        let error = group.with_timeout(None).barrier().unwrap_err();
+        assert!(error.to_string().contains("it panicked"), "{error}");
+        Ok(())
+    });
+}
+
+#[test]
+fn ranks_that_wait_for_each_other_in_sections_still_time_out() {
+    let limit = Some(Duration::from_millis(200));
+    Harness::threads(2).configure(move |_, builder| builder.timeout(limit)).run_all(|group| {
+        let error = group.alone(|| group.recv(&mut [0_u8], 1 - group.rank()))?.unwrap_err();
+        assert!(matches!(error.cause(), Some(Cause::Late { .. })), "{error}");
+        Ok(())
+    });
 }

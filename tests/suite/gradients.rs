@@ -417,3 +417,30 @@ fn steps_fail_once_the_group_is_destroyed() -> Result<()> {
     assert!(matches!(sync.begin(&mut [[1.0f32]])?.finish(), Err(Error::Destroyed)));
     Ok(())
 }
+
+#[test]
+fn many_nodes_do_not_lose_the_last_terms_of_a_sum() {
+    // A ring of this length comes out several percent low.
+    Harness::threads(67).configure(|_, builder| builder.shared_memory(false)).run_all(|group| {
+        let value = |at: usize| 1.1 * (1 << (at % 5)) as f32;
+        let mut grads = [(0..40_001).map(value).collect::<Vec<_>>()];
+        GradSync::new(group, &[40_001], Wire::Bf16)?.average(&mut grads)?;
+        assert!(
+            grads[0].iter().enumerate().all(|(at, mean)| (mean / value(at) - 1.0).abs() < 0.01)
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn a_steps_sample_count_does_not_pair_with_a_users_all_reduce() {
+    testing::run(2, |group| {
+        let mut sync = GradSync::new(group, &[1], Wire::F32)?;
+        let outcome = match group.rank() {
+            0 => group.all_reduce(&mut [1_u64], allhands::ReduceOp::Sum),
+            _ => sync.average_weighted(&mut [[1.0_f32]], 5).map(drop),
+        };
+        assert!(outcome.unwrap_err().to_string().contains("differs"));
+        Ok(())
+    });
+}

@@ -315,3 +315,25 @@ fn every_rank_skips_and_grows_the_loss_scale_together() {
     let cycle = [(false, 14), (true, 14), (true, 15)];
     assert_eq!(histories, [&cycle.repeat(3)[..7]; 3]);
 }
+
+#[test]
+fn values_of_different_types_are_an_error_on_every_rank() {
+    testing::run(2, |group| {
+        let outcome = match group.rank() {
+            0 => group.all_gather_values(&1_u32).map(drop),
+            _ => group.all_gather_values(&1_i32).map(drop),
+        };
+        assert!(outcome.unwrap_err().to_string().contains("another call or type"));
+        Ok(())
+    });
+}
+
+#[test]
+fn shards_that_overlap_are_not_gathered() {
+    testing::run(2, |group| {
+        let whole = Shard::new(&allhands::Group::solo(), 2);
+        let error = whole.gather(group, vec![group.rank(); 2]).unwrap_err();
+        assert!(error.to_string().contains("rank 1 has row 0 too"), "{error}");
+        Ok(())
+    });
+}

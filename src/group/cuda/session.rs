@@ -13,9 +13,10 @@ use super::flight::Flight;
 use super::keeper::Keeper;
 use crate::call::CallId;
 use crate::cuda::{Bound, Communicator, Device, Nccl, Queue, Scratch, Stream, UniqueId};
+use crate::deadline::SLICE;
 use crate::error::{Cause, CudaError, Error, Result};
 use crate::group::{Group, GroupHandle};
-use crate::membership::{Membership, SLICE};
+use crate::membership::Membership;
 use crate::sys::lock;
 
 /// A launch takes less than this, and on a busy host one yield can take far longer.

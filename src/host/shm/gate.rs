@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use super::bell::Bell;
 use super::sync::AtomicU64;
 use crate::call::Call;
-use crate::membership::SLICE;
+use crate::deadline::SLICE;
 
 /// The payload that shares a cache line with the ready flag and the call.
 pub(super) const INLINE: usize = 40;

@@ -17,7 +17,7 @@ use loom::cell::Cell;
 use loom::sync::atomic::AtomicBool;
 
 use crate::call::{Call, Kind};
-use crate::membership::SLICE;
+use crate::deadline::SLICE;
 use bell::Bell;
 use cursors::Cursors;
 use gate::{Gate, POSTS_PER_RANK, Post, Waiter};
