@@ -69,7 +69,9 @@ impl<'a> Watch<'a> {
                 return Err(self.error(membership.abort("it was interrupted")));
             }
             // Of a batch of sends and receives, the journal should name one that is still open.
-            if let (None, Some(&peer)) = (call.number, ranks().first()) {
+            if call.number.is_none()
+                && let Some(&peer) = ranks().first()
+            {
                 membership.journal.set_messaging(Some(peer));
             }
         }

@@ -104,7 +104,7 @@ fn shards_that_do_not_fit_together_are_an_error_on_every_rank() {
         );
         assert_says(
             Shard::shuffled(group, 40, rank as u64, 0).gather(group, vec![0; 20]),
-            "no rank has row",
+            "shards differ in group, seed or epoch",
         );
         Ok(())
     });
@@ -183,8 +183,8 @@ fn a_value_that_cannot_travel_is_an_error_on_every_rank() {
             "rank 1 could not encode",
         );
         match group.rank() {
-            0 => assert_says(group.all_gather_values(&1.0f32), "decode rank 1's value as f32"),
-            _ => assert_says(group.all_gather_values(&1.0f64), "decode rank 0's value as f64"),
+            0 => assert_says(group.all_gather_values(&1_u32), "with u32, but rank 1 has another"),
+            _ => assert_says(group.all_gather_values(&1_i32), "with i32, but rank 0 has another"),
         }
         group.barrier()
     });
@@ -314,18 +314,6 @@ fn every_rank_skips_and_grows_the_loss_scale_together() {
     });
     let cycle = [(false, 14), (true, 14), (true, 15)];
     assert_eq!(histories, [&cycle.repeat(3)[..7]; 3]);
-}
-
-#[test]
-fn values_of_different_types_are_an_error_on_every_rank() {
-    testing::run(2, |group| {
-        let outcome = match group.rank() {
-            0 => group.all_gather_values(&1_u32).map(drop),
-            _ => group.all_gather_values(&1_i32).map(drop),
-        };
-        assert!(outcome.unwrap_err().to_string().contains("another call or type"));
-        Ok(())
-    });
 }
 
 #[test]
