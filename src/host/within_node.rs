@@ -11,7 +11,7 @@ use crate::simd::{self, Reducer};
 /// A shorter step of a pipeline costs more than the overlap gains.
 const SHORTEST_STEP: usize = 8 << 10;
 /// Reading this much from the others is cheaper than the second step that dividing the work takes.
-const WHOLE_READS: usize = 16 << 10;
+const WHOLE_READS: usize = 32 << 10;
 const CACHE_LINE: usize = 64;
 
 /// The bytes that a rank writes in one step.
@@ -27,7 +27,8 @@ pub(super) fn all_reduce(
     reducer: Reducer,
     data: &mut [u8],
 ) -> Result<()> {
-    if data.len().saturating_mul(board.size() - 1) <= WHOLE_READS {
+    let limit = if board.size() == 2 { within_pair::WHOLE_READS } else { WHOLE_READS };
+    if data.len().saturating_mul(board.size() - 1) <= limit {
         reduce_whole(board, op, reducer, data, true)
     } else if board.size() == 2 {
         within_pair::all_reduce(board, op, reducer, data)
@@ -50,6 +51,8 @@ pub(super) fn reduce_whole(
         simd::copy(board.outbox(len), chunk);
         board.meet(op)?;
         if wanted {
+            let others = (0..board.size()).filter(|&rank| rank != board.rank());
+            others.take(8).for_each(|rank| simd::prefetch(board.inbox(rank, len)));
             reducer.reduce(chunk, Some(board.rank()), board.size(), &|rank| board.inbox(rank, len));
         }
     }

@@ -11,6 +11,9 @@ use crate::simd::{self, Reducer};
 /// Small enough to be still in cache when its slot is written again.
 pub(super) const STEP: usize = 64 << 10;
 
+/// Up to here, one step in which each rank reads everything is quicker than two.
+pub(super) const WHOLE_READS: usize = 16 << 10;
+
 /// Each rank reduces half of the data, and leaves the result in the slot that brought the input.
 pub(super) fn all_reduce(
     board: &mut Board,
@@ -30,6 +33,7 @@ pub(super) fn all_reduce(
         board.meet(op)?;
         let range = within(0..mine.len(), &chunk);
         let input = &mut board.outbox(STEP)[..range.len()];
+        simd::prefetch(input);
         reducer.reduce_pair(&mut mine[range], input);
         board.meet(op)?;
     }

@@ -113,6 +113,20 @@ pub(crate) fn copy_past_cache(to: &mut [u8], from: &[u8]) {
     copy(tail, from_tail);
 }
 
+/// Asks for the first lines of `bytes` all at once. A loop that does much with each line would meet
+/// their misses a few at a time, before the processor's own prefetcher has started.
+#[inline]
+pub(crate) fn prefetch(bytes: &[u8]) {
+    #[cfg(target_arch = "x86_64")]
+    for line in bytes.chunks(LINE).take(64) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: SSE is part of x86-64, and a prefetch changes nothing.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(line.as_ptr().cast()) };
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = bytes;
+}
+
 /// These cores notice whole-line writes by themselves.
 #[cfg(target_arch = "aarch64")]
 pub(crate) use copy as copy_past_cache;

@@ -166,6 +166,10 @@ pub(super) fn fold<F: Format, O: Op, const N: usize>(parts: &Parts<'_>) {
                 let count = parts.count;
                 fold_vectors::<F, O, N>(isa, parts, at, count, #[inline(always)] |index| parts.start(index))
             };
+            if N > 8 && len - at < N {
+                let count = parts.count;
+                at = fold_vectors::<F, O, 8>(isa, parts, at, count, #[inline(always)] |index| parts.start(index));
+            }
             let end = len.min(at + N);
             while at < end {
                 fold_one::<F, O>(isa, parts, at);

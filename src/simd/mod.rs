@@ -11,5 +11,5 @@ mod tests;
 mod widening;
 
 pub(crate) use blocks::{BLOCK, Codec};
-pub(crate) use copy::{copy, copy_past_cache, copy_twice, relay};
+pub(crate) use copy::{copy, copy_past_cache, copy_twice, prefetch, relay};
 pub(crate) use reducer::Reducer;
