@@ -340,7 +340,7 @@ impl Engine {
         let size = match (&self.board, self.mesh.nodes.count()) {
             (Some(board), 1) => board.capacity(),
             (None, 1) => SMALL,
-            (_, 2) if len <= RING_PIECE && self.mesh.nodes.on_one_machine => LOOPBACK_PACKET,
+            (_, 2) if len < 2 * RING_PIECE && self.mesh.nodes.on_one_machine => LOOPBACK_PACKET,
             (_, count) => (count * RING_PIECE).min(LONGEST_SEGMENT),
         };
         whole_units(size, reducer.unit())
