@@ -121,8 +121,10 @@ impl Driver {
                 self.lines.remove(&line);
                 self.closed(purpose, &hangup);
             }
+            // The rank that dialled would wait for its answer until the call's deadline.
             (Event::Starved(error), _) => {
-                warn(format_args!("rank {}: could not accept a connection: {error}", self.rank));
+                let reason = format!("it could not accept a connection: {error}");
+                self.machine.fail(Cause::Aborted { peer: self.roster.peer(self.rank), reason });
             }
             _ => drop(self.switchboard.detach(line)),
         }
