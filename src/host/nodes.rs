@@ -17,7 +17,7 @@ pub(crate) struct Nodes {
 impl Nodes {
     pub(crate) fn new(roster: &Roster) -> Self {
         let mut nodes = Self {
-            on_one_machine: roster.beside(0).count() == roster.size(),
+            on_one_machine: roster.is_on_one_machine(),
             members: Vec::new(),
             places: Vec::new(),
             ranks_before: Vec::new(),

@@ -19,6 +19,7 @@ pub(super) struct Bulletin {
     pub(super) failure: OnceLock<Cause>,
     /// Some failure has been more than a departure.
     pub(super) is_broken: AtomicBool,
+    pub(super) in_doubt_until: Mutex<Option<Instant>>,
     pub(super) departures: Mutex<Departures>,
     pub(super) survey: Mutex<Survey>,
     /// Data connections that nobody has collected yet, or why one could not be made.
@@ -47,6 +48,7 @@ impl Bulletin {
             last_call: AtomicU64::new(u64::MAX),
             failure: OnceLock::new(),
             is_broken: AtomicBool::new(false),
+            in_doubt_until: Mutex::default(),
             departures: Mutex::default(),
             survey: Mutex::default(),
             mailbox: Mutex::default(),

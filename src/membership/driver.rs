@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use crossbeam::channel::{Receiver, Sender};
 
 use super::bulletin::Bulletin;
+use super::doubt;
 use super::machine::{Machine, Output};
 use crate::error::{Cause, warn};
 use crate::rendezvous::{
@@ -87,6 +88,7 @@ impl Driver {
             #[cfg(feature = "cuda")]
             Command::CatchUp => {
                 self.switchboard.wait(Duration::ZERO);
+                self.machine.handle_timeout(Instant::now());
                 self.handle_events();
             }
             Command::Connect(peer, lane) => {
@@ -176,6 +178,9 @@ impl Driver {
                 Output::Departed(departure) if departure.rank == self.rank => {}
                 Output::Departed(departure) => self.bulletin.post_departure(departure),
                 Output::Answered(answer) => self.bulletin.post_answer(answer),
+                Output::Doubt => {
+                    *lock(&self.bulletin.in_doubt_until) = Some(Instant::now() + doubt::LIFETIME);
+                }
                 Output::Warn(message) => warn(format_args!("{message}")),
             }
         }

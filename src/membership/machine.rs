@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
+use super::doubt::{self, Doubts};
 use super::journal::{Journal, Status};
 use crate::error::{Cause, Seconds};
 use crate::rendezvous::Roster;
@@ -44,6 +45,7 @@ pub(crate) enum Message {
     },
     /// A rank that hears of a new survey adds its own answer.
     Answers(Vec<Answer>),
+    Doubt(u64),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -72,6 +74,8 @@ pub(crate) enum Output {
     Departed(Departure),
     Answered(Answer),
     Warn(String),
+    /// For [`doubt::LIFETIME`], there may be a failure that this rank has not heard of.
+    Doubt,
 }
 
 struct Link {
@@ -113,6 +117,8 @@ pub(crate) struct Machine {
     departures_sent: usize,
     failure: Option<Cause>,
     warned_at: BTreeMap<usize, Duration>,
+    /// None within one machine, where no link can be cut.
+    doubts: Option<Doubts>,
     /// By rank: the latest survey that it has answered.
     answered: Vec<u64>,
     unsent_answers: Vec<Answer>,
@@ -129,12 +135,13 @@ impl Machine {
         now: Instant,
     ) -> Self {
         let link = |peer| (peer, Link { state: LinkState::Mutual, heard_at: Duration::ZERO });
+        let doubts = (!roster.is_on_one_machine()).then(Doubts::default);
+        let longest = if doubts.is_some() { doubt::INTERVAL } else { LONGEST_HEARTBEAT };
         Self {
             rank,
             journal,
             timeout,
-            interval: (roster.heartbeat_timeout / 12)
-                .clamp(Duration::from_millis(1), LONGEST_HEARTBEAT),
+            interval: (roster.heartbeat_timeout / 12).clamp(Duration::from_millis(1), longest),
             clock: Duration::ZERO,
             ticked_at: now,
             next_heartbeat: Duration::ZERO,
@@ -144,6 +151,7 @@ impl Machine {
             departures_sent: 0,
             failure: None,
             warned_at: BTreeMap::new(),
+            doubts,
             answered: vec![0; roster.size()],
             unsent_answers: Vec::new(),
             outputs: VecDeque::new(),
@@ -165,14 +173,18 @@ impl Machine {
 
     /// Call it before handling other input too, since it sets the clock.
     pub(crate) fn handle_timeout(&mut self, now: Instant) {
+        let gap = now.saturating_duration_since(std::mem::replace(&mut self.ticked_at, now));
         // A longer gap means that this process was not running, and then its peers may not have been.
-        self.clock += now.saturating_duration_since(self.ticked_at).min(self.interval * 2);
-        self.ticked_at = now;
+        self.clock += gap.min(self.interval * 2);
+        if self.doubts.is_some() && gap > doubt::PAUSE {
+            self.outputs.push_back(Output::Doubt);
+        }
         if self.clock < self.next_heartbeat {
             return;
         }
         self.next_heartbeat = self.clock + self.interval / 2;
         self.flood(&Message::Heartbeat);
+        self.raise_doubt();
         let silences = self.links.iter().map(|(&rank, link)| (self.clock - link.heard_at, rank));
         let worrying = (self.timeout / 3).min(LONGEST_QUIET_SILENCE);
         let silences: Vec<_> = silences.filter(|&(silence, _)| silence >= worrying).collect();
@@ -230,6 +242,7 @@ impl Machine {
                 self.join_survey(answers.iter().map(|answer| answer.survey).max().unwrap_or(0));
                 answers.into_iter().for_each(|answer| self.note_answer(answer));
             }
+            Message::Doubt(number) => self.share_doubt(number),
             Message::Heartbeat | Message::Silent { .. } => {}
         }
     }
@@ -309,6 +322,20 @@ impl Machine {
         if let Some(next) = next.filter(|next| !self.links.contains_key(next)) {
             self.links.insert(next, Link { state: LinkState::Dialling, heard_at: self.clock });
             self.outputs.push_back(Output::Dial(next));
+        }
+    }
+
+    fn raise_doubt(&mut self) {
+        let silence = self.links.values().map(|link| self.clock - link.heard_at).max();
+        if let Some(number) = self.doubts.as_ref().and_then(|all| all.due(silence?, self.clock)) {
+            self.share_doubt(number);
+        }
+    }
+
+    fn share_doubt(&mut self, number: u64) {
+        if self.doubts.as_mut().is_some_and(|doubts| doubts.admit(number, self.clock)) {
+            self.flood(&Message::Doubt(number));
+            self.outputs.push_back(Output::Doubt);
         }
     }
 

@@ -1,6 +1,7 @@
 //! Who is still in the group. A thread of its own keeps track, whatever the application is doing.
 
 mod bulletin;
+mod doubt;
 mod driver;
 mod journal;
 mod machine;
@@ -31,6 +32,9 @@ pub(crate) use watch::{Interrupt, Watch};
 
 /// The membership thread never blocks, so it only misses this if it is starved or stuck in a logger.
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(1);
+/// Twice what the contract allows for word of a failure to reach every rank of one machine.
+#[cfg(feature = "cuda")]
+const LOCAL_NOTICE: Duration = Duration::from_millis(200);
 
 /// What a rank that fails at the last moment of a rendezvous sends on its control connections, so
 /// that neighbours which got through do not blame it for their closing.
@@ -169,6 +173,18 @@ impl Membership {
     pub(crate) fn catch_up(&self) -> bool {
         let done = self.request(Command::CatchUp).map(|done| done.recv_timeout(COMMAND_TIMEOUT));
         done != Some(Err(RecvTimeoutError::Timeout))
+    }
+
+    /// Whether a link somewhere is silent, so that word of a failure may be held up.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn is_in_doubt(&self) -> bool {
+        lock(&self.bulletin.in_doubt_until).is_some_and(|until| Instant::now() < until)
+    }
+
+    /// How long after a failure every rank knows of it or is [in doubt](Self::is_in_doubt).
+    #[cfg(feature = "cuda")]
+    pub(crate) fn notice_time(&self) -> Duration {
+        if self.roster.is_on_one_machine() { LOCAL_NOTICE } else { doubt::NOTICE }
     }
 
     /// Whether anything worse than a departure has happened, as the first cause or later.

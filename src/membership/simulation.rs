@@ -5,13 +5,15 @@ mod world;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use super::doubt::NOTICE;
 use super::machine::Departure;
 use crate::error::Cause;
 use world::{TIMEOUT, Weather, World};
 
 const SECOND: Duration = Duration::from_secs(1);
-const LOSSY: Weather = Weather { delay: Duration::from_millis(20), loss_percent: 10 };
-const CALM: Weather = Weather { delay: Duration::from_millis(1), loss_percent: 0 };
+const LOSSY: Weather = Weather { delay: Duration::from_millis(20), loss_percent: 10, machines: 1 };
+const CALM: Weather = Weather { delay: Duration::from_millis(1), loss_percent: 0, machines: 1 };
+const CLUSTER: Weather = Weather { machines: 8, ..CALM };
 
 /// Many small groups, where races are dense, and a few up to the full size.
 fn for_each_world(weather: Weather, scenario: impl Fn(&mut World)) {
@@ -135,6 +137,43 @@ fn each_side_of_a_lasting_partition_blames_the_other() {
                 "{world}: {failure:?}"
             );
         }
+    });
+}
+
+#[test]
+fn a_rank_that_a_failure_cannot_reach_is_in_doubt_until_it_does() {
+    for_each_world(CLUSTER, |world| {
+        let (side, culprit) = (some_ranks(world), world.below(world.size()));
+        let (sleeper, nap) = ((culprit + 1) % world.size(), world.up_to(2 * SECOND));
+        // The sleeper wakes to heartbeats that were sent before the cut.
+        world.suspend(sleeper, nap);
+        let moment = world.up_to(SECOND / 4);
+        world.run_for(moment);
+        world.partition(&side, 3 * SECOND);
+        world.abort(culprit);
+        world.run_for(NOTICE);
+        for _ in 0..100 {
+            world.assert_everyone(|rank| rank.failure.is_some() || rank.in_doubt_until > world.now);
+            world.run_for(SECOND / 50);
+        }
+        world.assert_everyone(|rank| rank.failure.is_some());
+    });
+}
+
+#[test]
+fn doubt_needs_a_silence_and_ends_with_it() {
+    for_each_world(CLUSTER, |world| {
+        let leavers = some_ranks(world);
+        leave_within(world, leavers.clone(), SECOND / 10);
+        world.run_for(SECOND);
+        world.assert_everyone(|rank| rank.in_doubt_until.is_zero());
+
+        let stayer = (0..world.size()).find(|rank| !leavers.contains(rank)).unwrap();
+        world.partition(&[stayer], NOTICE);
+        world.run_for(NOTICE);
+        world.assert_everyone(|rank| rank.in_doubt_until > world.now);
+        world.run_for(NOTICE);
+        world.assert_everyone(|rank| rank.failure.is_none() && rank.in_doubt_until < world.now);
     });
 }
 

@@ -197,7 +197,7 @@ impl Meeting {
         let shares = |seat: &Seat| seat.applicant.shares_memory;
         match self.round {
             Round::Join => {
-                let one_machine = self.roster().members.iter().all(|member| member.machine == 0);
+                let one_machine = self.roster().is_on_one_machine();
                 let needs_tcp = !one_machine || !self.seats.iter().flatten().all(shares);
                 let (generation, gateway) = (self.generation, self.gateway);
                 self.announce(

@@ -54,6 +54,10 @@ impl Roster {
         Peer { rank, host: self.host_names[member.host_name as usize].clone(), pid: member.pid }
     }
 
+    pub(crate) fn is_on_one_machine(&self) -> bool {
+        self.beside(0).count() == self.size()
+    }
+
     /// The ranks on the same machine as `rank`, which is among them.
     pub(crate) fn beside(&self, rank: usize) -> impl Iterator<Item = usize> {
         let machine = self.members[rank].machine;

@@ -216,7 +216,10 @@ ncclResult_t reduction(const void* in, void* out, size_t count, size_t stride, n
 
 socklen_t address_of(const ncclUniqueId& id, int rank, sockaddr_un* address) {
   *address = {AF_UNIX};
-  int length = snprintf(address->sun_path + 1, 100, "%.64s-%d", id.internal, rank);
+  // A file, unlike an abstract address, can be reached from another network namespace.
+  const char* folder = getenv("STANDIN_SOCKETS");
+  int length = folder ? snprintf(address->sun_path, 100, "%s/%.32s-%d", folder, id.internal, rank)
+                      : snprintf(address->sun_path + 1, 100, "%.64s-%d", id.internal, rank);
   return offsetof(sockaddr_un, sun_path) + 1 + length;
 }
 

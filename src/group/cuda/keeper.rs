@@ -22,11 +22,10 @@ const TICK: Duration = Duration::from_millis(5);
 /// It keeps ticking this long after a call, so that a busy group never pays to wake it.
 const LINGER: Duration = Duration::from_secs(1);
 /// For calls in flight at destroy, or when a rank has left. It leaves time for an abort.
-const FINISH_TIME: Duration = Duration::from_millis(2500);
+const FINISH_TIME: Duration = Duration::from_secs(2);
 const FINALIZE_TIME: Duration = Duration::from_secs(1);
-/// An aborted kernel stops waiting for data but still passes on what it has, which can complete a
-/// peer's kernel over garbage. So word of the failure gets this long to arrive first.
-const HEAD_START: Duration = Duration::from_millis(200);
+/// A small part of the time that word of a failure gets before any kernel is aborted.
+const NEWS_STAYS_FRESH: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
 pub(super) struct Keeper {
@@ -94,12 +93,13 @@ impl Attachment for Session {
 }
 
 impl Session {
-    /// Whether this rank has read all news from before the head start. A process that was frozen
-    /// while its GPU ran on has not: its kernel may be done, and word of the abort still unread.
+    /// Whether this rank would know by now if a peer had aborted a kernel. One that is cut off from
+    /// that peer would not, nor one that was frozen while its GPU ran on and has news yet to read.
     pub(super) fn is_up_to_date(&self) -> bool {
         let (now, mut caught_up_at) = (Instant::now(), lock(&self.keeper.caught_up_at));
-        caught_up_at.is_some_and(|at| now.saturating_duration_since(at) < HEAD_START / 4)
-            || self.membership().catch_up().then(|| *caught_up_at = Some(now)).is_some()
+        let has_read_all = caught_up_at.is_some_and(|at| now < at + NEWS_STAYS_FRESH)
+            || self.membership().catch_up().then(|| *caught_up_at = Some(now)).is_some();
+        has_read_all && !self.membership().is_in_doubt()
     }
 
     fn keep(&self, id: UniqueId) {
@@ -114,7 +114,9 @@ impl Session {
             self.watch_calls();
             self.finish_after_departure();
         });
-        let is_quiet = within(Deadline::after(HEAD_START), || self.is_quiet());
+        // An aborted kernel stops waiting for data but still passes on what it has, which can
+        // complete a peer's kernel over garbage. So the peers must stop trusting theirs first.
+        let is_quiet = within(Deadline::after(self.membership().notice_time()), || self.is_quiet());
         self.stop(is_quiet && !self.membership().is_broken());
 
         // This crate's own kernels may be queued behind NCCL's, and they use what is freed next.

@@ -7,8 +7,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::error::Cause;
+use crate::membership::doubt;
 use crate::membership::machine::{Departure, Machine, Message, Output, first_links};
-use crate::rendezvous::{Member, Roster};
+use crate::rendezvous::{Member, Roster, this_process};
 
 pub(super) const TIMEOUT: Duration = Duration::from_secs(60);
 const RETRANSMISSION: Duration = Duration::from_millis(200);
@@ -18,6 +19,7 @@ pub(super) struct Weather {
     /// The longest that a packet takes.
     pub(super) delay: Duration,
     pub(super) loss_percent: usize,
+    pub(super) machines: u32,
 }
 
 /// What happens at one end of a line. The handshake's listener is ready before its dialler.
@@ -48,6 +50,7 @@ pub(super) struct Rank {
     is_cut_off: bool,
     pub(super) failure: Option<Cause>,
     pub(super) warnings: Vec<String>,
+    pub(super) in_doubt_until: Duration,
     pub(super) departures: BTreeMap<usize, Departure>,
     pub(super) answered: BTreeMap<usize, u64>,
 }
@@ -59,7 +62,7 @@ pub(super) struct World {
     random: Cell<u64>,
     weather: Weather,
     epoch: Instant,
-    now: Duration,
+    pub(super) now: Duration,
     heals_at: Duration,
     /// By time, then by the order in which they were made.
     events: BTreeMap<(Duration, usize), (usize, Event)>,
@@ -68,8 +71,13 @@ pub(super) struct World {
 
 impl World {
     pub(super) fn new(size: usize, seed: u64, weather: Weather) -> Self {
-        let member =
-            |_| Member { machine: 0, host_name: 0, pid: 1, shares_memory: false, address: None };
+        let member = |rank| Member {
+            machine: rank as u32 % weather.machines,
+            host_name: 0,
+            pid: 1,
+            shares_memory: false,
+            address: None,
+        };
         let members = (0..size).map(member).collect();
         let roster = Arc::new(Roster { members, heartbeat_timeout: TIMEOUT, ..Roster::solo() });
         let epoch = Instant::now();
@@ -80,6 +88,7 @@ impl World {
             is_cut_off: false,
             failure: None,
             warnings: Vec::new(),
+            in_doubt_until: Duration::ZERO,
             departures: BTreeMap::new(),
             answered: BTreeMap::new(),
         };
@@ -144,6 +153,11 @@ impl World {
     pub(super) fn leave(&mut self, rank: usize) {
         self.drive(rank, |machine| machine.leave(rank));
         self.crash(rank);
+    }
+
+    pub(super) fn abort(&mut self, rank: usize) {
+        let cause = Cause::Aborted { peer: this_process(rank), reason: String::new() };
+        self.drive(rank, |machine| machine.fail(cause));
     }
 
     pub(super) fn suspend(&mut self, rank: usize, span: Duration) {
@@ -237,6 +251,7 @@ impl World {
                     state.departures.insert(departure.rank, departure);
                 }
                 Output::Answered(answer) => drop(state.answered.insert(answer.rank, answer.survey)),
+                Output::Doubt => state.in_doubt_until = self.now + doubt::LIFETIME,
                 Output::Warn(warning) => state.warnings.push(warning),
             }
         }
