@@ -194,3 +194,22 @@ impl Cells {
         index * self.stride..index * self.stride + len
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::simd::BYTES_READ;
+    use crate::{Error, ReduceOp};
+
+    /// Once to post it, once to reduce its share from all ranks, and once to collect the result.
+    #[test]
+    fn in_a_large_all_reduce_a_rank_reads_the_message_three_times_at_any_size() {
+        const BYTES: usize = 3 << 20;
+        for size in [3, 4, 8, 32] {
+            let reads = crate::spawn(size, |group| {
+                group.all_reduce(&mut vec![1_u8; BYTES], ReduceOp::Sum)?;
+                Ok::<_, Error>(BYTES_READ.get())
+            });
+            assert_eq!(reads.unwrap(), vec![3 * BYTES - BYTES / size; size]);
+        }
+    }
+}

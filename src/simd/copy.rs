@@ -9,6 +9,8 @@ const LINE: usize = 64;
 #[inline]
 pub(crate) fn copy(to: &mut [u8], from: &[u8]) {
     assert_eq!(to.len(), from.len());
+    #[cfg(test)]
+    super::count_read(from.len());
     match from.len() {
         0 => {}
         1 => to[0] = from[0],

@@ -13,3 +13,14 @@ mod widening;
 pub(crate) use blocks::{BLOCK, Codec};
 pub(crate) use copy::{copy, copy_past_cache, copy_twice, prefetch, relay};
 pub(crate) use reducer::Reducer;
+
+#[cfg(test)]
+thread_local! {
+    /// The bytes that `copy` and `Reducer::reduce` have read on this thread.
+    pub(crate) static BYTES_READ: std::cell::Cell<usize> = const { std::cell::Cell::new(0) };
+}
+
+#[cfg(test)]
+fn count_read(bytes: usize) {
+    BYTES_READ.set(BYTES_READ.get() + bytes);
+}

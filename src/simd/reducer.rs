@@ -70,6 +70,8 @@ impl Reducer {
         part: &dyn Fn(usize) -> &'a [u8],
     ) {
         debug_assert!(out.len().is_multiple_of(self.unit()));
+        #[cfg(test)]
+        super::count_read(out.len() * count);
         Parts::with(out, own, count, part, self.kernel);
     }
 
