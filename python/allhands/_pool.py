@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 import cloudpickle
 
 from ._line import Line, wait
-from ._native import Error
+from ._native import Error, heartbeat_timeout
 
 if TYPE_CHECKING:
     import torch
@@ -53,6 +53,7 @@ class Pool:
     def __init__(self, devices: "Sequence[str | torch.device]") -> None:
         if isinstance(devices, str) or not devices:
             raise ValueError(f'a pool takes a list of devices, such as ["cuda:0"], not {devices!r}')
+        self._patience = heartbeat_timeout()
         self._processes: list[subprocess.Popen[bytes]] = []
         self._lines: list[Line] = []
         self._close = weakref.finalize(self, _stop, os.getpid(), self._processes, self._lines)
@@ -115,6 +116,7 @@ class Pool:
 
     def _collect(self) -> list[Any]:
         results: dict[int, Any] = {}
+        stopped_for = [0.0] * len(self._processes)
         while True:
             failures = []
             # A worker that has its result in still reports a peer that has frozen.
@@ -129,7 +131,19 @@ class Pool:
             if len(results) == len(self._lines):
                 return [results[rank] for rank in sorted(results)]
             # A worker's forked children keep its line open, so its exit is polled for as well.
+            before = time.monotonic()
             wait(self._lines, _POLL_SECONDS)
+            # Any longer, and the owner was suspended too.
+            self._count_stops(stopped_for, min(time.monotonic() - before, 2 * _POLL_SECONDS))
+
+    def _count_stops(self, stopped_for: list[float], seconds: float) -> None:
+        """Fails for a worker that stays stopped, in case no peer is running that would say so."""
+        for rank, process in enumerate(self._processes):
+            stopped_for[rank] = stopped_for[rank] + seconds if _is_stopped(process) else 0.0
+            if stopped_for[rank] > self._patience:
+                raise Error(
+                    f"rank {rank} (pid {process.pid}) has been frozen for {self._patience:g} s"
+                )
 
     def _reply(self, rank: int) -> tuple[bool, Any] | None:
         """Whether the worker succeeded, with its result or what went wrong. None if it is busy."""
@@ -146,6 +160,13 @@ class Pool:
         code = process.returncode
         how = signal.strsignal(-code) if code and code < 0 else f"exit status {code}"
         return False, f"rank {rank} (pid {process.pid}) died: {how}"
+
+
+def _is_stopped(process: "subprocess.Popen[bytes]") -> bool:
+    try:
+        return os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
+    except ChildProcessError:
+        return False
 
 
 def _shared_variables(size: int) -> dict[str, str]:

@@ -57,7 +57,7 @@ def _send(line: Line, message: bytes) -> None:
 
 
 def _receive(line: Line, check: Callable[[], None]) -> bytearray | None:
-    """Checks the group meanwhile: only a peer can tell the owner that a worker has frozen."""
+    """Checks the group meanwhile: a peer that hangs in the kernel shows only in its heartbeat."""
     while (request := line.take()) is None and not line.hung_up:
         check()
         wait([line], _POLL_SECONDS)

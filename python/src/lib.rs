@@ -32,6 +32,13 @@ fn search_for_nccl_in(folder: PathBuf) {
     allhands::cuda::search_for_nccl_in(folder);
 }
 
+/// The seconds for which the environment lets a rank be frozen.
+#[pyfunction]
+fn heartbeat_timeout() -> PyResult<f64> {
+    let alone = allhands::Group::builder().rank(0).size(1).build().map_err(error::exception)?;
+    Ok(alone.heartbeat_timeout().as_secs_f64())
+}
+
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
@@ -47,6 +54,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<pending::Pending>()?;
     module.add_class::<train::Metrics>()?;
     module.add_function(wrap_pyfunction!(search_for_nccl_in, module)?)?;
+    module.add_function(wrap_pyfunction!(heartbeat_timeout, module)?)?;
     module.add_function(wrap_pyfunction!(main, module)?)
 }
 

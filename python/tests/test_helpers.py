@@ -265,11 +265,13 @@ def test_a_pool_keeps_state_until_a_worker_fails(monkeypatch):
 
 
 @pytest.mark.current_torch
-def test_a_pool_does_not_wait_for_a_frozen_worker(monkeypatch):
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_pool_does_not_wait_for_a_frozen_worker(monkeypatch, size):
     monkeypatch.setenv("ALLHANDS_HEARTBEAT_TIMEOUT", "3")
     monkeypatch.setattr("allhands._pool._EXIT_SECONDS", 0.1)
-    with allhands.Pool(["cpu", "cpu"]) as pool, pytest.raises(allhands.Error, match=r"rank 1 \("):
-        pool.run(lambda worker: worker.rank and os.kill(os.getpid(), signal.SIGSTOP))
+    named = rf"rank {size - 1} \(.*frozen"
+    with allhands.Pool(["cpu"] * size) as pool, pytest.raises(allhands.Error, match=named):
+        pool.run(lambda worker: worker.rank == size - 1 and os.kill(os.getpid(), signal.SIGSTOP))
 
 
 @pytest.mark.current_torch

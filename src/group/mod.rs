@@ -145,6 +145,11 @@ impl Group {
         (rank < self.size()).then(|| self.shared.membership.roster.peer(rank))
     }
 
+    /// How long this rank lets another be frozen or cut off.
+    pub fn heartbeat_timeout(&self) -> Duration {
+        self.shared.settings.heartbeat_timeout
+    }
+
     /// Shares the group with another owner or thread, without keeping it from being destroyed.
     pub fn handle(&self) -> GroupHandle {
         self.with_timeout(self.timeout)
