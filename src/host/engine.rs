@@ -17,8 +17,6 @@ use crate::simd::{self, Reducer};
 const SMALL: usize = 64 << 10;
 /// What a leader sends in one step of a ring.
 const RING_PIECE: usize = 512 << 10;
-/// Loopback has no latency to hide, and moves a few single packets faster than one longer write.
-const LOOPBACK_PACKET: usize = 65_000;
 /// Gradients are rounded at each hop, and in a longer ring the last terms would be lost in the sum.
 const LONGEST_ROUNDING_RING: usize = 8;
 /// Bounds the scratch memory at any number of nodes.
@@ -74,7 +72,7 @@ impl Engine {
         if !self.spans_nodes() {
             return self.at_board(|board| within_node::all_reduce(board, op, reducer, data));
         }
-        chunks(data.len(), self.segment_size(reducer, data.len())).try_for_each(|segment| {
+        chunks(data.len(), self.segment_size(reducer)).try_for_each(|segment| {
             self.reduce_across(op, reducer, &mut data[segment], Audience::Everyone)
         })
     }
@@ -89,9 +87,7 @@ impl Engine {
         data: &mut dyn Staged,
     ) -> Result<()> {
         let mut staged = std::mem::take(&mut self.staged);
-        for units in
-            chunks(units, self.segment_size(reducer, units * reducer.unit()) / reducer.unit())
-        {
+        for units in chunks(units, self.segment_size(reducer) / reducer.unit()) {
             let wire = grown(&mut staged, units.len() * reducer.unit());
             data.fill(units.clone(), wire);
             match self.spans_nodes() {
@@ -145,8 +141,8 @@ impl Engine {
         let by_node =
             || (0..mesh.nodes.count()).flat_map(|node| mesh.nodes.members(node).iter().copied());
         let position = mesh.nodes.ranks_before(self.node) + mesh.nodes.place_of(mesh.rank);
-        let longest = whole_units(self.segment_size(reducer, input.len()) / size, reducer.unit())
-            .max(reducer.unit());
+        let longest =
+            whole_units(self.segment_size(reducer) / size, reducer.unit()).max(reducer.unit());
         for chunk in chunks(output.len(), longest) {
             let (pieces, wire) =
                 (Blocks::Even(chunk.len()), grown(&mut staged, size * chunk.len()));
@@ -305,8 +301,10 @@ impl Engine {
         };
         self.at_board(|board| within_node::all_reduce(board, op, reducer, data))?;
         self.as_leader(|leaders| {
-            // Between two nodes a ring would send as much as one exchange does, in two steps.
-            if len <= SMALL || (count == 2 && matches!(audience, Audience::Everyone)) {
+            // Between two nodes a ring sends as much as one exchange does. It halves the adding, for
+            // a second step that only a long segment repays.
+            let is_pair = count == 2 && matches!(audience, Audience::Everyone);
+            if len <= if is_pair { RING_PIECE } else { SMALL } {
                 return leaders.all_reduce_by_doubling(op, Some(reducer), data);
             }
             if count > LONGEST_ROUNDING_RING && reducer.is_codec() {
@@ -336,11 +334,10 @@ impl Engine {
         self.at_board(|board| within_node::broadcast(board, op, data, 0))
     }
 
-    fn segment_size(&self, reducer: Reducer, len: usize) -> usize {
+    fn segment_size(&self, reducer: Reducer) -> usize {
         let size = match (&self.board, self.mesh.nodes.count()) {
             (Some(board), 1) => board.capacity(),
             (None, 1) => SMALL,
-            (_, 2) if len < 2 * RING_PIECE && self.mesh.nodes.on_one_machine => LOOPBACK_PACKET,
             (_, count) => (count * RING_PIECE).min(LONGEST_SEGMENT),
         };
         whole_units(size, reducer.unit())

@@ -6,7 +6,6 @@ use crate::rendezvous::Roster;
 
 /// Nodes are numbered in the order of their leaders.
 pub(crate) struct Nodes {
-    pub(super) on_one_machine: bool,
     members: Vec<Vec<usize>>,
     /// By rank: its node, and its place among that node's members.
     places: Vec<(usize, usize)>,
@@ -16,12 +15,7 @@ pub(crate) struct Nodes {
 
 impl Nodes {
     pub(crate) fn new(roster: &Roster) -> Self {
-        let mut nodes = Self {
-            on_one_machine: roster.is_on_one_machine(),
-            members: Vec::new(),
-            places: Vec::new(),
-            ranks_before: Vec::new(),
-        };
+        let mut nodes = Self { members: Vec::new(), places: Vec::new(), ranks_before: Vec::new() };
         let mut by_machine = HashMap::new();
         for (rank, member) in roster.members.iter().enumerate() {
             let new = nodes.members.len();

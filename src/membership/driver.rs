@@ -149,6 +149,9 @@ impl Driver {
     fn deliver(&mut self, line: Line, rank: usize, lane: Lane) {
         self.lines.remove(&line);
         if let Some(socket) = self.switchboard.detach(line) {
+            if self.roster.share_a_machine(self.rank, rank) {
+                socket.stop_pacing();
+            }
             let ready = socket
                 .keep_alive(self.keep_alive)
                 .map(|()| socket)

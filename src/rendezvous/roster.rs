@@ -54,19 +54,22 @@ impl Roster {
         Peer { rank, host: self.host_names[member.host_name as usize].clone(), pid: member.pid }
     }
 
+    pub(crate) fn share_a_machine(&self, rank: usize, other: usize) -> bool {
+        self.members[rank].machine == self.members[other].machine
+    }
+
     pub(crate) fn is_on_one_machine(&self) -> bool {
         self.beside(0).count() == self.size()
     }
 
     /// The ranks on the same machine as `rank`, which is among them.
     pub(crate) fn beside(&self, rank: usize) -> impl Iterator<Item = usize> {
-        let machine = self.members[rank].machine;
-        (0..self.size()).filter(move |&other| self.members[other].machine == machine)
+        (0..self.size()).filter(move |&other| self.share_a_machine(rank, other))
     }
 
     /// Where `from` dials `to` for control. Within a machine that never takes a port.
     pub(crate) fn control_door(&self, from: usize, to: usize) -> Endpoint {
-        if self.members[from].machine == self.members[to].machine {
+        if self.share_a_machine(from, to) {
             local_door(self.generation, to)
         } else {
             self.data_door(to)

@@ -117,6 +117,13 @@ impl Socket {
         Ok(())
     }
 
+    /// For TCP within one machine, where nothing can be congested. The system's default may be BBR,
+    /// whose pacing halves the speed there. Reno is in every kernel, and open to every user.
+    pub(crate) fn stop_pacing(&self) {
+        // It fails for a Unix socket, and then there is no pacing to stop.
+        let _ = sockopt::set_tcp_congestion(self, "reno");
+    }
+
     /// Reads what has arrived, which may be nothing. The end of the stream is an error.
     pub(crate) fn read(&self, parts: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
         let control = &mut RecvAncillaryBuffer::default();
