@@ -52,7 +52,14 @@ impl Format for F16 {
 
     #[inline(always)]
     fn load<const N: usize>(isa: impl Isa, stored: [u16; N]) -> [f32; N] {
-        by_eights(
+        if N >= 16 {
+            return in_vectors(
+                stored,
+                #[inline(always)]
+                |halves| isa.f16_to_f32_x16(halves),
+            );
+        }
+        in_vectors(
             stored,
             #[inline(always)]
             |halves| isa.f16_to_f32(halves),
@@ -61,7 +68,14 @@ impl Format for F16 {
 
     #[inline(always)]
     fn store<const N: usize>(isa: impl Isa, values: [f32; N]) -> [u16; N] {
-        by_eights(
+        if N >= 16 {
+            return in_vectors(
+                values,
+                #[inline(always)]
+                |floats| isa.f32_to_f16_x16(floats),
+            );
+        }
+        in_vectors(
             values,
             #[inline(always)]
             |floats| isa.f32_to_f16(floats),
@@ -70,14 +84,17 @@ impl Format for F16 {
 }
 
 #[inline(always)]
-fn by_eights<A: Pod, B: Pod, const N: usize>(from: [A; N], f: impl Fn([A; 8]) -> [B; 8]) -> [B; N] {
-    const { assert!(N == 1 || N.is_multiple_of(8)) };
+fn in_vectors<A: Pod, B: Pod, const N: usize, const LANES: usize>(
+    from: [A; N],
+    f: impl Fn([A; LANES]) -> [B; LANES],
+) -> [B; N] {
+    const { assert!(N == 1 || N == 8 || N.is_multiple_of(16)) };
     let mut to = [Zeroable::zeroed(); N];
     if N == 1 {
-        to[0] = f([from[0]; 8])[0];
+        to[0] = f([from[0]; LANES])[0];
     }
-    for eight in 0..N / 8 {
-        to.as_chunks_mut().0[eight] = f(from.as_chunks().0[eight]);
+    for vector in 0..N / LANES {
+        to.as_chunks_mut().0[vector] = f(from.as_chunks().0[vector]);
     }
     to
 }

@@ -3,6 +3,7 @@
 //! Loops are plain Rust over small arrays, which the compiler keeps in vector registers. Whatever
 //! they call is `#[inline(always)]`, because only inlined code gets the set's instructions.
 
+use bytemuck::cast;
 use fearless_simd::{Level, Simd};
 
 /// Proof that an instruction set is present.
@@ -10,12 +11,26 @@ pub(super) trait Isa: Simd {
     fn f16_to_f32(self, halves: [u16; 8]) -> [f32; 8];
     /// Rounds to nearest, ties to even.
     fn f32_to_f16(self, floats: [f32; 8]) -> [u16; 8];
+
+    #[inline(always)]
+    fn f16_to_f32_x16(self, halves: [u16; 16]) -> [f32; 16] {
+        let [low, high] = cast(halves);
+        cast([self.f16_to_f32(low), self.f16_to_f32(high)])
+    }
+
+    #[inline(always)]
+    fn f32_to_f16_x16(self, floats: [f32; 16]) -> [u16; 16] {
+        let [low, high] = cast(floats);
+        cast([self.f32_to_f16(low), self.f32_to_f16(high)])
+    }
 }
 
 /// Compiles `$body` once for each instruction set, and runs the best that this processor has.
 macro_rules! dispatch {
     ($isa:ident => $body:expr) => {
         match $crate::simd::isa::best() {
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::isa::Best::Avx512($isa) => dispatch!(@on $isa, $body),
             #[cfg(target_arch = "x86_64")]
             $crate::simd::isa::Best::Avx2($isa) => dispatch!(@on $isa, $body),
             $crate::simd::isa::Best::Baseline($isa) => dispatch!(@on $isa, $body),
@@ -28,6 +43,9 @@ macro_rules! dispatch {
 pub(super) use dispatch;
 
 pub(super) enum Best {
+    /// From Ice Lake and Zen 4 on. Earlier processors slow their clocks for it.
+    #[cfg(target_arch = "x86_64")]
+    Avx512(fearless_simd::Avx512),
     /// With F16C.
     #[cfg(target_arch = "x86_64")]
     Avx2(fearless_simd::Avx2),
@@ -36,30 +54,39 @@ pub(super) enum Best {
 
 #[cfg(test)]
 thread_local! {
-    /// Lets a test run the loops that an older processor would.
-    pub(super) static BASELINE_ONLY: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+    /// Lets a test run the loops that an older processor would: it passes over this many sets.
+    pub(super) static SETS_SKIPPED: std::cell::Cell<usize> = const { std::cell::Cell::new(0) };
 }
 
 #[inline(always)]
 pub(super) fn best() -> Best {
-    #[cfg(test)]
-    if BASELINE_ONLY.get() {
-        return Best::Baseline(arch::baseline());
-    }
     #[cfg(target_arch = "x86_64")]
-    if let Some(avx2) = Level::new().as_avx2() {
-        return Best::Avx2(avx2);
+    {
+        #[cfg(not(test))]
+        let skipped = 0;
+        #[cfg(test)]
+        let skipped = SETS_SKIPPED.get();
+        let level = Level::new();
+        if let Some(avx512) = level.as_avx512().filter(|_| skipped < 1) {
+            return Best::Avx512(avx512);
+        }
+        if let Some(avx2) = level.as_avx2().filter(|_| skipped < 2) {
+            return Best::Avx2(avx2);
+        }
     }
     Best::Baseline(arch::baseline())
 }
 
 #[cfg(target_arch = "x86_64")]
 mod arch {
-    use std::arch::x86_64::{_MM_FROUND_TO_NEAREST_INT, _mm256_cvtph_ps, _mm256_cvtps_ph};
+    use std::arch::x86_64::{
+        _MM_FROUND_TO_NEAREST_INT, _mm256_cvtph_ps, _mm256_cvtps_ph, _mm512_cvtph_ps,
+        _mm512_cvtps_ph,
+    };
 
     use bytemuck::cast;
-    use fearless_simd::Avx2;
     pub(super) use fearless_simd::Sse2 as Baseline;
+    use fearless_simd::{Avx2, Avx512};
     use half::f16;
 
     use super::{Isa, Level};
@@ -80,6 +107,32 @@ mod arch {
         fn f32_to_f16(self, floats: [f32; 8]) -> [u16; 8] {
             // SAFETY: an `Avx2` exists only where F16C was detected.
             cast(unsafe { _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(floats)) })
+        }
+    }
+
+    impl Isa for Avx512 {
+        #[inline(always)]
+        fn f16_to_f32(self, halves: [u16; 8]) -> [f32; 8] {
+            // SAFETY: an `Avx512` exists only where F16C was detected too.
+            cast(unsafe { _mm256_cvtph_ps(cast(halves)) })
+        }
+
+        #[inline(always)]
+        fn f32_to_f16(self, floats: [f32; 8]) -> [u16; 8] {
+            // SAFETY: an `Avx512` exists only where F16C was detected too.
+            cast(unsafe { _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(floats)) })
+        }
+
+        #[inline(always)]
+        fn f16_to_f32_x16(self, halves: [u16; 16]) -> [f32; 16] {
+            // SAFETY: an `Avx512` exists only where AVX-512F was detected.
+            cast(unsafe { _mm512_cvtph_ps(cast(halves)) })
+        }
+
+        #[inline(always)]
+        fn f32_to_f16_x16(self, floats: [f32; 16]) -> [u16; 16] {
+            // SAFETY: an `Avx512` exists only where AVX-512F was detected.
+            cast(unsafe { _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(floats)) })
         }
     }
 

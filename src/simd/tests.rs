@@ -4,7 +4,7 @@ use half::{bf16, f16};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::isa::BASELINE_ONLY;
+use super::isa::SETS_SKIPPED;
 use super::{Reducer, copy};
 use crate::element::{DType, ReduceOp};
 
@@ -13,13 +13,13 @@ pub(super) fn seeded(cases: u32) -> ProptestConfig {
     ProptestConfig { cases, rng_seed, failure_persistence: None, ..ProptestConfig::default() }
 }
 
-/// Runs `test` with the best instruction set, and again with the baseline.
+/// Runs `test` with each instruction set that this processor has.
 pub(super) fn on_each_isa(mut test: impl FnMut()) {
-    for baseline in [false, true] {
-        BASELINE_ONLY.set(baseline);
+    for skipped in 0..3 {
+        SETS_SKIPPED.set(skipped);
         test();
     }
-    BASELINE_ONLY.set(false);
+    SETS_SKIPPED.set(0);
 }
 
 /// SplitMix64.
