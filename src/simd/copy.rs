@@ -2,8 +2,7 @@
 //! is many times slower than a vector loop when the buffers start at nearly the same page offset.
 
 use super::isa::dispatch;
-
-const LINE: usize = 64;
+use super::prefetch::{LINE, prefetch, prefetch_ahead};
 
 /// Copies between slices of one length and any alignment.
 #[inline]
@@ -72,14 +71,18 @@ pub(crate) fn relay(
     let fused = received.len().min(next.len()) / LINE * LINE;
     {
         let (received, slot, kept) = (&mut received[..fused], &mut *slot, kept.as_deref_mut());
+        let end = slot[..fused].as_ptr_range().end;
+        prefetch(&slot[..fused]);
         dispatch!(isa => {
             let triples = lines_mut(received).zip(lines_mut(slot)).zip(lines(next));
             match kept {
                 None => for ((received, slot), &next) in triples {
+                    prefetch_ahead(slot.as_ptr(), end);
                     (*received, *slot) = (*slot, next);
                     keep_loop();
                 },
                 Some(kept) => for (((received, slot), &next), kept) in triples.zip(lines_mut(kept)) {
+                    prefetch_ahead(slot.as_ptr(), end);
                     (*received, *slot, *kept) = (*slot, next, next);
                     keep_loop();
                 },
@@ -113,20 +116,6 @@ pub(crate) fn copy_past_cache(to: &mut [u8], from: &[u8]) {
     }
     copy(head, from_head);
     copy(tail, from_tail);
-}
-
-/// Asks for the first lines of `bytes` all at once. A loop that does much with each line would meet
-/// their misses a few at a time, before the processor's own prefetcher has started.
-#[inline]
-pub(crate) fn prefetch(bytes: &[u8]) {
-    #[cfg(target_arch = "x86_64")]
-    for line in bytes.chunks(LINE).take(64) {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        // SAFETY: SSE is part of x86-64, and a prefetch changes nothing.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(line.as_ptr().cast()) };
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = bytes;
 }
 
 /// These cores notice whole-line writes by themselves.

@@ -7,6 +7,7 @@ use bytemuck::Pod;
 
 use super::format::{Format, Number, map};
 use super::isa::{Isa, dispatch};
+use super::prefetch::{LINE, prefetch_ahead};
 use crate::call::MAX_RANKS;
 
 /// How many parts have their address looked up only once.
@@ -18,7 +19,7 @@ pub(super) const HEADROOM: usize = MAX_RANKS;
 /// The output and inputs of one reduction. Raw pointers, because an input may be the output.
 pub(super) struct Parts<'a> {
     out: *mut u8,
-    /// A second place for the same output.
+    /// A second place for the same output. It is an input too, which comes from another core.
     mirror: Option<NonNull<u8>>,
     bytes: usize,
     count: usize,
@@ -114,6 +115,10 @@ impl Parts<'_> {
             self.out.add(offset).cast::<T>().write_unaligned(value);
             if let Some(mirror) = self.mirror {
                 mirror.add(offset).cast::<T>().write_unaligned(value);
+                let end = mirror.add(self.bytes).as_ptr();
+                for line in (0..size_of::<T>()).step_by(LINE) {
+                    prefetch_ahead(mirror.add(offset + line).as_ptr(), end);
+                }
             }
         }
     }

@@ -5,13 +5,15 @@ mod copy;
 mod fold;
 mod format;
 mod isa;
+mod prefetch;
 mod reducer;
 #[cfg(test)]
 mod tests;
 mod widening;
 
 pub(crate) use blocks::{BLOCK, Codec};
-pub(crate) use copy::{copy, copy_past_cache, copy_twice, prefetch, relay};
+pub(crate) use copy::{copy, copy_past_cache, copy_twice, relay};
+pub(crate) use prefetch::{claim, prefetch};
 pub(crate) use reducer::Reducer;
 
 #[cfg(test)]

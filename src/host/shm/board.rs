@@ -1,10 +1,12 @@
 //! Shared memory as a board: in each step every rank of the node writes once and reads the others.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::fence;
 
 use super::gate::{Gate, INLINE, Waiter};
 use super::segment::{BROADCAST_RING, Segment};
-use super::stores::Stores;
+use super::stores::{SHORTEST_STREAMED, Stores};
 use crate::error::{Cause, Error, Result};
 use crate::host::Op;
 use crate::host::backoff::Backoff;
@@ -12,7 +14,7 @@ use crate::membership::Watch;
 use crate::simd;
 
 /// Short enough that a step's part of the ring never overlaps the last step's.
-pub(crate) const LONGEST_BROADCAST_STEP: usize = BROADCAST_RING / 4;
+pub(crate) const LONGEST_BROADCAST_STEP: usize = BROADCAST_RING / 16;
 
 /// One rank's place at the board. Ranks are numbered within the node.
 pub(crate) struct Board {
@@ -122,19 +124,27 @@ impl Board {
         self.meet(op)?;
         if self.rank != root {
             // SAFETY: the root finished before it posted, and no one writes here before our next post.
-            simd::copy(data, unsafe { std::slice::from_raw_parts(start, len) });
+            let posted = unsafe { std::slice::from_raw_parts(start, len) };
+            simd::prefetch(posted);
+            simd::copy(data, posted);
+        } else if len > INLINE && len < SHORTEST_STREAMED {
+            // The next broadcast likely has this root too, and then finds its lines at hand.
+            simd::claim(self.segment.ring(self.place_in_ring(len), len), len);
         }
         Ok(())
     }
 
     fn next_in_ring(&mut self, len: usize) -> *mut u8 {
-        let end = self.ring_end.unwrap_or_else(|| {
+        if self.ring_end.is_none() {
             self.segment.prepare_ring();
-            0
-        });
-        let start = if end + len <= BROADCAST_RING { end } else { 0 };
+        }
+        let start = self.place_in_ring(len);
         self.ring_end = Some((start + len).next_multiple_of(128));
         self.segment.ring(start, len)
+    }
+
+    fn place_in_ring(&self, len: usize) -> usize {
+        self.ring_end.filter(|end| end + len <= BROADCAST_RING).unwrap_or(0)
     }
 
     #[cold]
@@ -199,6 +209,15 @@ impl BoardWaiter<'_, '_> {
 
 impl Waiter for BoardWaiter<'_, '_> {
     type Error = Error;
+
+    /// Only for speed. By the time that this post is out, the others' likely are too. A first look
+    /// that usually succeeds lets the processor fetch their slots while it is still in flight.
+    #[inline]
+    fn posted(&mut self) {
+        if self.board.uses_slots {
+            fence(SeqCst);
+        }
+    }
 
     #[inline]
     fn pause(&mut self, missing: usize) -> Result<bool> {

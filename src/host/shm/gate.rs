@@ -15,9 +15,9 @@ use crate::deadline::SLICE;
 pub(super) const INLINE: usize = 40;
 pub(super) const POSTS_PER_RANK: usize = 2;
 
-/// One cache line, aligned so that the adjacent-line prefetcher drags no other along.
+/// One cache line, alone in its region so that no prefetcher drags another along.
 #[derive(Default)]
-#[repr(C, align(128))]
+#[repr(C, align(512))]
 pub(super) struct Post {
     step: AtomicU64,
     call: [AtomicU64; 2],
@@ -27,6 +27,9 @@ pub(super) struct Post {
 /// What a rank does between two looks at a post that is not there yet.
 pub(super) trait Waiter {
     type Error;
+
+    /// Comes before the first look.
+    fn posted(&mut self) {}
 
     /// Returns true when it is time to sleep. Ranks before `missing` have arrived.
     fn pause(&mut self, missing: usize) -> Result<bool, Self::Error>;
@@ -87,6 +90,7 @@ impl Gate<'_> {
         post.call[0].store(words[0], Relaxed);
         post.call[1].store(words[1], Relaxed);
         post.step.store(step, Release);
+        waiter.posted();
 
         let mut agreed = true;
         for rank in (0..self.size()).filter(|&rank| rank != self.rank) {

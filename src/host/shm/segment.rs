@@ -14,9 +14,9 @@ const PAGE: usize = 4096;
 const SLOT: usize = 256 << 10;
 /// A slot has a cell for every rank, and a cell holds the largest unit of any reduction.
 const SMALLEST_CELL: usize = 256;
-/// Broadcasts go round a ring. Its lines have left the readers' nearest caches by the time the root
+/// Broadcasts go round a ring. Its lines have left the readers' second-level caches by the time the root
 /// writes them again, which makes that write cheaper.
-pub(super) const BROADCAST_RING: usize = 1 << 20;
+pub(super) const BROADCAST_RING: usize = 4 << 20;
 /// Pipes take memory only between ranks that use them, and shrink as the pairs grow in number.
 const ALL_PIPES: usize = 64 << 20;
 const SMALLEST_PIPE: usize = 1 << 10;

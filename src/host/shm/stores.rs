@@ -4,16 +4,20 @@
 //! memory. Between dies or sockets it is the other way round, and a hypervisor can move a rank from
 //! one case to the other at any time.
 
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::fence;
 use std::time::Instant;
 
 use crate::simd;
 
 /// Below this, the fence after streaming stores costs more than they can save.
-const SHORTEST_STREAMED: usize = 4 << 10;
+pub(super) const SHORTEST_STREAMED: usize = 4 << 10;
 const COPIES_PER_SAMPLE: u32 = 8;
 const COPIES_PER_TRIAL: u32 = 64;
 /// Streaming also slows the readers, which the writer's clock does not see.
 const STREAMING_HANDICAP: f32 = 1.4;
+/// Seconds per byte. However fast the writer streams, one reader gets about 20 GB/s from memory.
+const LEAST_STREAMING_COST: f32 = 1.0 / 20e9;
 /// An estimate rises by this factor at most, since any one sample may include an interrupt.
 const FASTEST_RISE: f32 = 1.5;
 
@@ -44,11 +48,14 @@ impl Stores {
             simd::copy(to, from)
         }
         if let Some(started) = started {
+            // Stores that are still on their way are part of the cost.
+            fence(SeqCst);
             let cost = &mut self.costs[usize::from(streaming)];
             *cost = (started.elapsed().as_secs_f32() / from.len() as f32)
                 .min(*cost * FASTEST_RISE)
                 .max(f32::MIN_POSITIVE);
-            self.streaming = self.costs[1] * STREAMING_HANDICAP < self.costs[0];
+            let [cached, streamed] = self.costs;
+            self.streaming = streamed.max(LEAST_STREAMING_COST) * STREAMING_HANDICAP < cached;
         }
     }
 }
