@@ -12,6 +12,7 @@ use half::{bf16, f16};
 use super::fold::{Parts, Sum, fold};
 use super::format::{Bf16, Bf16Pairs, F16, Format, Native, map};
 use super::isa::{Isa, dispatch};
+use super::prefetch::prefetch_ahead;
 use super::reducer::{Kernel, Reducer};
 use crate::element::DType;
 
@@ -205,9 +206,11 @@ fn pack<G: Format<Value = f32>, E: Encoding>(wire: &mut [u8], gradient: &[u8], f
         let mut padded = [G::Stored::zeroed(); BLOCK];
         bytes_of_mut(&mut padded)[..rest.len()].copy_from_slice(rest);
         let stored = |at: usize| whole.get(at * span..(at + 1) * span).unwrap_or(bytes_of(&padded));
+        let end = whole.as_ptr_range().end;
 
         let mut survey = E::survey(G::load(isa, pod_read_unaligned(stored(0))), factor);
         for (at, block) in wire.chunks_exact_mut(size_of::<E::Block>()).enumerate() {
+            prefetch_ahead(whole.as_ptr().wrapping_add(at * span), span, end);
             // A survey is a long chain of dependent steps, so it runs a block ahead.
             let next = E::survey(G::load(isa, pod_read_unaligned(stored(at + 1))), factor);
             let values = G::load(isa, pod_read_unaligned(stored(at)));

@@ -77,12 +77,12 @@ pub(crate) fn relay(
             let triples = lines_mut(received).zip(lines_mut(slot)).zip(lines(next));
             match kept {
                 None => for ((received, slot), &next) in triples {
-                    prefetch_ahead(slot.as_ptr(), end);
+                    prefetch_ahead(slot.as_ptr(), LINE, end);
                     (*received, *slot) = (*slot, next);
                     keep_loop();
                 },
                 Some(kept) => for (((received, slot), &next), kept) in triples.zip(lines_mut(kept)) {
-                    prefetch_ahead(slot.as_ptr(), end);
+                    prefetch_ahead(slot.as_ptr(), LINE, end);
                     (*received, *slot, *kept) = (*slot, next, next);
                     keep_loop();
                 },

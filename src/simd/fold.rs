@@ -7,7 +7,7 @@ use bytemuck::Pod;
 
 use super::format::{Format, Number, map};
 use super::isa::{Isa, dispatch};
-use super::prefetch::{LINE, prefetch_ahead};
+use super::prefetch::prefetch_ahead;
 use crate::call::MAX_RANKS;
 
 /// How many parts have their address looked up only once.
@@ -116,9 +116,7 @@ impl Parts<'_> {
             if let Some(mirror) = self.mirror {
                 mirror.add(offset).cast::<T>().write_unaligned(value);
                 let end = mirror.add(self.bytes).as_ptr();
-                for line in (0..size_of::<T>()).step_by(LINE) {
-                    prefetch_ahead(mirror.add(offset + line).as_ptr(), end);
-                }
+                prefetch_ahead(mirror.add(offset).as_ptr(), size_of::<T>(), end);
             }
         }
     }

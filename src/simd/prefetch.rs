@@ -1,4 +1,4 @@
-//! Hints that bring cache lines from another core early. They do nothing on aarch64.
+//! Hints that bring cache lines from another core or from memory early. They do nothing on aarch64.
 
 pub(super) const LINE: usize = 64;
 /// Enough lines on their way to cover the time that one takes from another die.
@@ -11,11 +11,13 @@ pub(crate) fn prefetch(bytes: &[u8]) {
     bytes.chunks(LINE).take(AHEAD / LINE).for_each(|line| prefetch_line(line.as_ptr()));
 }
 
-/// Goes on from [`prefetch`], for a loop that has come to `at`.
+/// Goes on from [`prefetch`], for a loop that has come to the `len` bytes at `at`.
 #[inline(always)]
-pub(super) fn prefetch_ahead(at: *const u8, end: *const u8) {
+pub(super) fn prefetch_ahead(at: *const u8, len: usize, end: *const u8) {
     if at.wrapping_add(AHEAD) < end {
-        prefetch_line(at.wrapping_add(AHEAD));
+        for offset in (0..len).step_by(LINE) {
+            prefetch_line(at.wrapping_add(AHEAD + offset));
+        }
     }
 }
 
