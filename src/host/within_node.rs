@@ -74,10 +74,9 @@ fn all_reduce_split(
     let cells = Cells::new(board, unit, longest);
     let mut reduced = 0..0;
     for fresh in chunks(longest, cells.payload).chain(std::iter::once(0..0)) {
-        let outbox = board.outbox(cells.total);
         for rank in 0..size {
             let piece = &data[within(block(rank), if rank == me { &reduced } else { &fresh })];
-            simd::copy(&mut outbox[cells.of(rank, piece.len())], piece);
+            board.fill_outbox(cells.total, cells.start(rank), piece, rank);
         }
         board.meet(op)?;
         for rank in (me + 1..size).chain(0..me) {
@@ -106,12 +105,9 @@ pub(super) fn reduce_scatter(
     let cell_for = |reader: usize, writer: usize| reader - usize::from(reader > writer);
     let cells = Cells::with_count(board, size - 1, reducer.unit(), len);
     for chunk in chunks(len, cells.payload) {
-        let outbox = board.outbox(cells.total);
         for rank in (0..size).filter(|&rank| rank != me) {
-            simd::copy(
-                &mut outbox[cells.of(cell_for(rank, me), chunk.len())],
-                piece_for(rank, &chunk),
-            );
+            let at = cells.start(cell_for(rank, me));
+            board.fill_outbox(cells.total, at, piece_for(rank, &chunk), rank);
         }
         board.meet(op)?;
         reducer.reduce(&mut output[chunk.clone()], None, size, &|rank| match rank == me {
@@ -141,8 +137,13 @@ pub(super) fn all_gather(
     }
     for chunk in chunks(longest, step_size(board)) {
         let mine = &input[within(0..input.len(), &chunk)];
-        let outbox = &mut board.outbox(chunk.len())[..mine.len()];
-        simd::copy_twice(outbox, &mut output[within(block(me), &chunk)], mine);
+        let kept = &mut output[within(block(me), &chunk)];
+        if size == 2 {
+            simd::copy_twice(&mut board.outbox(chunk.len())[..mine.len()], kept, mine);
+        } else {
+            board.fill_outbox(chunk.len(), 0, mine, me);
+            simd::copy(kept, mine);
+        }
         board.meet(op)?;
         for rank in (me + 1..size).chain(0..me) {
             let piece = &mut output[within(block(rank), &chunk)];
@@ -190,8 +191,12 @@ impl Cells {
         Self { payload, stride, total: stride * count }
     }
 
+    fn start(&self, index: usize) -> usize {
+        index * self.stride
+    }
+
     fn of(&self, index: usize, len: usize) -> Range<usize> {
-        index * self.stride..index * self.stride + len
+        self.start(index)..self.start(index) + len
     }
 }
 

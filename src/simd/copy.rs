@@ -104,6 +104,8 @@ pub(crate) fn copy_past_cache(to: &mut [u8], from: &[u8]) {
 
     assert_eq!(to.len(), from.len());
     let (head, vectors, tail) = bytemuck::pod_align_to_mut::<u8, __m128i>(to);
+    #[cfg(test)]
+    super::count_read(size_of_val(vectors));
     let (from_head, rest) = from.split_at(head.len());
     let (from_vectors, from_tail) = rest.as_chunks::<16>();
     // SAFETY: SSE2 is part of x86-64, and each store goes to an aligned vector that is borrowed

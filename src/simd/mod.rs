@@ -18,7 +18,7 @@ pub(crate) use reducer::Reducer;
 
 #[cfg(test)]
 thread_local! {
-    /// The bytes that `copy` and `Reducer::reduce` have read on this thread.
+    /// The bytes that plain copies and `Reducer::reduce` have read on this thread.
     pub(crate) static BYTES_READ: std::cell::Cell<usize> = const { std::cell::Cell::new(0) };
 }
 

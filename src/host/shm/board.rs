@@ -29,7 +29,9 @@ pub(crate) struct Board {
     uses_slots: bool,
     /// Where the last broadcast step ended in the ring. None before the first.
     ring_end: Option<usize>,
-    stores: Stores,
+    /// By reader, as for [`Self::fill_outbox`].
+    stores: Vec<Stores>,
+    ring_stores: Stores,
     /// Set while a step is under way, and for good if it fails: then the slots have no known owner.
     unsettled: bool,
 }
@@ -39,12 +41,13 @@ impl Board {
         Self {
             segment,
             rank,
+            stores: vec![Stores::new(); members.len()],
             members,
             step: 0,
             turn: 0,
             uses_slots: false,
             ring_end: None,
-            stores: Stores::new(),
+            ring_stores: Stores::new(),
             unsettled: false,
         }
     }
@@ -75,6 +78,19 @@ impl Board {
         // SAFETY: the place's last readers had finished before they posted the step just passed,
         // except this rank in a swap, whose reads borrowed `self`. No one reads it before our post.
         unsafe { std::slice::from_raw_parts_mut(start, len) }
+    }
+
+    /// Copies `piece` to `at` in an outbox of length `len`, in the way that is quickest for its
+    /// `reader`. This rank's own number stands for all the others.
+    #[inline]
+    pub(crate) fn fill_outbox(&mut self, len: usize, at: usize, piece: &[u8], reader: usize) {
+        // Two ranks swap slots, so each already holds the lines that it writes.
+        if self.size() == 2 {
+            return simd::copy(&mut self.outbox(len)[at..][..piece.len()], piece);
+        }
+        let mut stores = self.stores[reader];
+        stores.copy(&mut self.outbox(len)[at..][..piece.len()], piece);
+        self.stores[reader] = stores;
     }
 
     /// What `rank` wrote for the step just passed. `len` is the length of its outbox.
@@ -119,7 +135,7 @@ impl Board {
             // SAFETY: ranks may still be reading the last step's place, but no earlier one, and this
             // one does not overlap it. No one reads this one before our post, or at all if another
             // rank takes itself for the root too.
-            self.stores.copy(unsafe { std::slice::from_raw_parts_mut(start, len) }, data);
+            self.ring_stores.copy(unsafe { std::slice::from_raw_parts_mut(start, len) }, data);
         }
         self.meet(op)?;
         if self.rank != root {

@@ -21,6 +21,7 @@ const LEAST_STREAMING_COST: f32 = 1.0 / 20e9;
 /// An estimate rises by this factor at most, since any one sample may include an interrupt.
 const FASTEST_RISE: f32 = 1.5;
 
+#[derive(Clone, Copy)]
 pub(super) struct Stores {
     copies: u32,
     streaming: bool,
