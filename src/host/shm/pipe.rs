@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::segment::Segment;
+use super::stores::Stores;
 use crate::rendezvous::Lane;
 use crate::simd;
 
@@ -24,6 +25,7 @@ pub(crate) struct Pipes {
     peer: usize,
     outward: Channel,
     inward: Channel,
+    stores: Stores,
 }
 
 impl Pipes {
@@ -34,7 +36,7 @@ impl Pipes {
             Lane::Outgoing => (Channel::Messages, Channel::Receipts),
             Lane::Incoming => (Channel::Receipts, Channel::Messages),
         };
-        Self { segment, rank, peer, outward, inward }
+        Self { segment, rank, peer, outward, inward, stores: Stores::new() }
     }
 
     /// Writes what fits, which may be nothing.
@@ -46,7 +48,7 @@ impl Pipes {
                 window.cover(part.len(), |at, piece| {
                     // SAFETY: the window is inside the ring, and the reader has finished with it.
                     let to = unsafe { std::slice::from_raw_parts_mut(ring.add(at), piece.len()) };
-                    simd::copy(to, &part[piece]);
+                    self.stores.copy(to, &part[piece]);
                 });
             }
             window.used
