@@ -23,21 +23,34 @@ pub(super) const NOTICE: Duration = Duration::from_millis(1300);
 #[derive(Default)]
 pub(super) struct Doubts {
     latest: u64,
-    quiet_until: Duration,
+    latest_at: Option<Duration>,
 }
 
 impl Doubts {
-    /// The doubt to raise, if any, when the stalest link has had this `silence`.
-    pub(super) fn due(&self, silence: Duration, clock: Duration) -> Option<u64> {
-        (silence >= SILENCE && clock >= self.quiet_until).then(|| self.latest.saturating_add(1))
+    pub(super) fn next(&self) -> u64 {
+        self.latest.saturating_add(1)
+    }
+
+    /// Whether to raise one, when the stalest link has had this `silence`.
+    pub(super) fn is_due(&self, silence: Duration, clock: Duration) -> bool {
+        silence >= SILENCE && !self.came_within(INTERVAL * 2, clock)
+    }
+
+    /// The rank that mends the ring after this one has left starts its count of silence from zero.
+    pub(super) fn is_due_on_leaving(&self, silence: Duration, clock: Duration) -> bool {
+        silence >= INTERVAL * 2 || self.came_within(LIFETIME, clock)
     }
 
     /// Whether doubt `number` is news.
     pub(super) fn admit(&mut self, number: u64, clock: Duration) -> bool {
         let is_news = number > self.latest;
         if is_news {
-            (self.latest, self.quiet_until) = (number, clock + INTERVAL * 2);
+            (self.latest, self.latest_at) = (number, Some(clock));
         }
         is_news
+    }
+
+    fn came_within(&self, span: Duration, clock: Duration) -> bool {
+        self.latest_at.is_some_and(|at| clock < at + span)
     }
 }

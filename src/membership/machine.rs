@@ -176,15 +176,15 @@ impl Machine {
         let gap = now.saturating_duration_since(std::mem::replace(&mut self.ticked_at, now));
         // A longer gap means that this process was not running, and then its peers may not have been.
         self.clock += gap.min(self.interval * 2);
-        if self.doubts.is_some() && gap > doubt::PAUSE {
-            self.outputs.push_back(Output::Doubt);
+        if gap > doubt::PAUSE {
+            self.raise_doubt_if(|_, _, _| true);
         }
         if self.clock < self.next_heartbeat {
             return;
         }
         self.next_heartbeat = self.clock + self.interval / 2;
         self.flood(&Message::Heartbeat);
-        self.raise_doubt();
+        self.raise_doubt_if(Doubts::is_due);
         let silences = self.links.iter().map(|(&rank, link)| (self.clock - link.heard_at, rank));
         let worrying = (self.timeout / 3).min(LONGEST_QUIET_SILENCE);
         let silences: Vec<_> = silences.filter(|&(silence, _)| silence >= worrying).collect();
@@ -260,6 +260,7 @@ impl Machine {
     /// Says goodbye. Once the output is sent, the links can close without waiting for anyone.
     pub(crate) fn leave(&mut self, because_of: usize) {
         if self.failure.is_none() {
+            self.raise_doubt_if(Doubts::is_due_on_leaving);
             let after = Some(self.journal.completed());
             self.departures.push(Departure { rank: self.rank, after, because_of });
         }
@@ -325,10 +326,13 @@ impl Machine {
         }
     }
 
-    fn raise_doubt(&mut self) {
-        let silence = self.links.values().map(|link| self.clock - link.heard_at).max();
-        if let Some(number) = self.doubts.as_ref().and_then(|all| all.due(silence?, self.clock)) {
-            self.share_doubt(number);
+    /// `is_due` gets the silence of the stalest link, and the clock.
+    fn raise_doubt_if(&mut self, is_due: fn(&Doubts, Duration, Duration) -> bool) {
+        let silences = self.links.values().map(|link| self.clock - link.heard_at);
+        if let Some(doubts) = &self.doubts
+            && is_due(doubts, silences.max().unwrap_or_default(), self.clock)
+        {
+            self.share_doubt(doubts.next());
         }
     }
 

@@ -161,6 +161,24 @@ fn a_rank_that_a_failure_cannot_reach_is_in_doubt_until_it_does() {
 }
 
 #[test]
+fn doubt_outlasts_the_ranks_that_border_the_cut() {
+    for seed in 0..200 {
+        let mut world = World::new(5, seed, CLUSTER);
+        world.partition(&[4], TIMEOUT);
+        world.abort(4);
+        world.run_for(NOTICE);
+        let mut leavers = vec![3, 1, 0];
+        for _ in 0..300 {
+            if let Some(leaver) = leavers.pop_if(|_| world.below(40) == 0) {
+                world.leave(leaver);
+            }
+            world.run_for(SECOND / 50);
+            assert!(world.ranks[2].in_doubt_until > world.now, "{world}");
+        }
+    }
+}
+
+#[test]
 fn doubt_needs_a_silence_and_ends_with_it() {
     for_each_world(CLUSTER, |world| {
         let leavers = some_ranks(world);

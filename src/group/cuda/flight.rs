@@ -117,6 +117,21 @@ impl Flight {
         lock(&self.state).checks.is_empty()
     }
 
+    /// Whether it has finished, and only waits for this rank to be sure that no peer aborted it.
+    pub(super) fn is_unconfirmed(&self) -> bool {
+        let state = lock(&self.state);
+        state.is_reached && state.checks.is_empty() && state.outcome.is_none()
+    }
+
+    /// Fails it on this rank alone.
+    pub(super) fn give_up(&self, session: &Session, cause: Cause) {
+        lock(&self.state).outcome.get_or_insert_with(|| Err(self.record(session, cause)));
+    }
+
+    fn record(&self, session: &Session, cause: Cause) -> Cause {
+        session.failure.get_or_init(|| (self.id(), cause)).1.clone()
+    }
+
     pub(super) fn is_over(&self) -> bool {
         self.is_over.load(Ordering::Acquire)
     }
@@ -152,9 +167,7 @@ impl Flight {
             let is_spoilt = membership.is_broken() || session.keeper.has_given_up();
             state.outcome =
                 match failure.or_else(|| membership.failure().filter(|_| is_spoilt).cloned()) {
-                    Some(cause) => {
-                        Some(Err(session.failure.get_or_init(|| (self.id(), cause)).1.clone()))
-                    }
+                    Some(cause) => Some(Err(self.record(session, cause))),
                     None => (is_through && !is_spoilt).then_some(Ok(())),
                 };
         }

@@ -26,6 +26,7 @@ const FINISH_TIME: Duration = Duration::from_secs(2);
 const FINALIZE_TIME: Duration = Duration::from_secs(1);
 /// A small part of the time that word of a failure gets before any kernel is aborted.
 const NEWS_STAYS_FRESH: Duration = Duration::from_millis(50);
+const UNCONFIRMED: &str = "it could not confirm a call, since a rank or a link kept going silent";
 
 #[derive(Default)]
 pub(super) struct Keeper {
@@ -128,6 +129,10 @@ impl Session {
     /// Returns when the group has failed, or is being destroyed and has nothing in flight.
     fn watch_calls(&self) {
         let mut watched: Option<(Arc<Flight>, Watch<'_>)> = None;
+        // Counted in ticks, which stop while the job is suspended. A lasting silence ends in a better
+        // error at half of the limit.
+        let (mut unconfirmed_for, limit) =
+            (Duration::ZERO, self.group.heartbeat_timeout().saturating_mul(2));
         let (mut calls, mut last_call) = (0, Instant::now());
         while self.membership().failure().is_none() {
             let finish_by = self.keeper.finish_by.get();
@@ -135,10 +140,17 @@ impl Session {
                 if let Err(error) = self.communicator.is_ready() {
                     self.explain(&error);
                 } else if finish_by.is_some_and(|by| by.has_passed()) {
-                    self.fail(&"it destroyed the group with a call in flight");
+                    self.give_up_unconfirmed();
+                    if !self.is_quiet() {
+                        self.fail(&"it destroyed the group with a call in flight");
+                    }
+                } else if unconfirmed_for > limit && oldest.is_unconfirmed() {
+                    self.fail(&UNCONFIRMED);
                 } else if oldest.is_checked() {
                     // Until then the check has the deadline, and knows better who is late.
                     watched.take_if(|(flight, _)| !Arc::ptr_eq(flight, &oldest));
+                    let goes_on = watched.is_some() && oldest.is_unconfirmed();
+                    unconfirmed_for = if goes_on { unconfirmed_for + TICK } else { Duration::ZERO };
                     let watch = Watch::new(self.membership(), oldest.id(), oldest.timeout, None);
                     drop(watched.get_or_insert((oldest, watch)).1.check());
                 }
@@ -169,6 +181,7 @@ impl Session {
         let is_settled = || self.flights().iter().all(|flight| flight.poll(self).is_some());
         let is_overdue = || self.keeper.finish_by.get().is_some_and(|by| by.has_passed());
         within(Deadline::after(FINISH_TIME), || is_settled() || is_overdue());
+        self.give_up_unconfirmed();
         if !is_settled() {
             // They are about to be aborted, which spoils them on the other ranks too.
             let (peer, reason) = (
@@ -177,6 +190,18 @@ impl Session {
             );
             membership.spread(Cause::Aborted { peer, reason });
             self.keeper.has_given_up.store(true, Ordering::SeqCst);
+        }
+    }
+
+    /// For a rank that is leaving. These calls have nothing left to abort, so no peer need fail.
+    fn give_up_unconfirmed(&self) {
+        let peer = self.membership().roster.peer(self.membership().rank);
+        let cause = Cause::Aborted { peer, reason: UNCONFIRMED.to_owned() };
+        for flight in self.flights() {
+            flight.poll(self);
+            if flight.is_unconfirmed() {
+                flight.give_up(self, cause.clone());
+            }
         }
     }
 

@@ -4,14 +4,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::Duration;
 
-use allhands::testing::{self, Report};
+use allhands::testing::Report;
 use allhands::{Cause, CudaGroup, Error, GradSync, Group, ReduceOp, Result, Wire};
 
 use super::{attach, download, gpus, hold, inject, join, stand_in, start_sum, upload};
-use crate::harness::network;
 
 #[track_caller]
-fn assert_blamed(report: &Report<()>, culprit: usize, text: &str) {
+pub(super) fn assert_blamed(report: &Report<()>, culprit: usize, text: &str) {
     for rank in (0..report.ranks.len()).filter(|&rank| rank != culprit) {
         assert_eq!(report.failure(rank).assert_says(text).blamed(), [culprit]);
     }
@@ -50,32 +49,6 @@ fn a_death_after_the_call_check_is_never_taken_for_success() {
         work.wait()
     });
     assert_blamed(&report, 1, "died");
-}
-
-#[test]
-fn an_abort_beyond_a_cut_is_never_taken_for_success() {
-    let (Some(harness), Some(network)) = (stand_in(3), network(2)) else { return };
-    let mut disk = None;
-    let folder = testing::shared(|| disk.insert(tempfile::tempdir().unwrap()).path().to_owned());
-    let harness = harness.on(&network, &[0, 0, 1]).env("STANDIN_SOCKETS", folder);
-    let report = harness.env("ALLHANDS_HEARTBEAT_TIMEOUT", "4").run(|me| {
-        let (group, cuda) = join(me)?;
-        if me.rank() == 2 {
-            inject(c"kernel-hangs");
-        }
-        let work = start_sum(&cuda)?;
-        // This follows the check, so only the kernels are left waiting.
-        group.barrier()?;
-        me.post(&format!("checked {}", me.rank()));
-        if me.rank() == 2 {
-            (0..2).for_each(|rank| me.wait_for(&format!("checked {rank}")));
-            // NCCL's own network stays up, and carries the aborted kernel's garbage across.
-            me.cut(1);
-            group.abort_handle().abort("enough");
-        }
-        work.wait()
-    });
-    assert_blamed(&report, 2, "frozen or cut off");
 }
 
 #[test]

@@ -4,6 +4,7 @@
 mod collectives;
 mod failures;
 mod gradients;
+mod hosts;
 mod loading;
 mod teardown;
 
