@@ -13,7 +13,7 @@ mod widening;
 
 pub(crate) use blocks::{BLOCK, Codec};
 pub(crate) use copy::{copy, copy_past_cache, copy_twice, relay};
-pub(crate) use prefetch::{claim, prefetch};
+pub(crate) use prefetch::{claim, prefetch, prefetch_at};
 pub(crate) use reducer::Reducer;
 
 #[cfg(test)]

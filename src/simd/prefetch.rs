@@ -8,7 +8,15 @@ const AHEAD: usize = 64 * LINE;
 /// their misses a few at a time, before the processor's own prefetcher has started.
 #[inline]
 pub(crate) fn prefetch(bytes: &[u8]) {
-    bytes.chunks(LINE).take(AHEAD / LINE).for_each(|line| prefetch_line(line.as_ptr()));
+    prefetch_at(bytes.as_ptr().addr(), bytes.len());
+}
+
+/// For memory that may not be borrowed yet.
+#[inline]
+pub(crate) fn prefetch_at(address: usize, len: usize) {
+    for offset in (0..len.min(AHEAD)).step_by(LINE) {
+        prefetch_line(std::ptr::without_provenance(address + offset));
+    }
 }
 
 /// Goes on from [`prefetch`], for a loop that has come to the `len` bytes at `at`.

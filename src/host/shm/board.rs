@@ -1,15 +1,13 @@
 //! Shared memory as a board: in each step every rank of the node writes once and reads the others.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::fence;
 
 use super::gate::{Gate, INLINE, Waiter};
 use super::segment::{BROADCAST_RING, Segment};
 use super::stores::{SHORTEST_STREAMED, Stores};
 use crate::error::{Cause, Error, Result};
-use crate::host::Op;
 use crate::host::backoff::Backoff;
+use crate::host::{Op, within_pair};
 use crate::membership::Watch;
 use crate::simd;
 
@@ -32,6 +30,8 @@ pub(crate) struct Board {
     /// By reader, as for [`Self::fill_outbox`].
     stores: Vec<Stores>,
     ring_stores: Stores,
+    /// With two ranks: the address and length of what this one reads after the next step.
+    expected: (usize, usize),
     /// Set while a step is under way, and for good if it fails: then the slots have no known owner.
     unsettled: bool,
 }
@@ -48,6 +48,7 @@ impl Board {
             uses_slots: false,
             ring_end: None,
             ring_stores: Stores::new(),
+            expected: (0, 0),
             unsettled: false,
         }
     }
@@ -74,6 +75,9 @@ impl Board {
     #[inline]
     pub(crate) fn outbox(&mut self, len: usize) -> &mut [u8] {
         self.uses_slots |= len > INLINE;
+        if len > INLINE && len <= within_pair::WHOLE_READS && self.size() == 2 {
+            self.expected = (self.place(1 - self.rank, 1, len).addr(), len);
+        }
         let start = self.place(self.rank, 1, len);
         // SAFETY: the place's last readers had finished before they posted the step just passed,
         // except this rank in a swap, whose reads borrowed `self`. No one reads it before our post.
@@ -116,7 +120,7 @@ impl Board {
             return Err(self.mismatch(step, op));
         }
         self.turn += u64::from(std::mem::take(&mut self.uses_slots));
-        (self.step, self.unsettled) = (step, false);
+        (self.step, self.unsettled, self.expected.1) = (step, false, 0);
         Ok(())
     }
 
@@ -131,6 +135,9 @@ impl Board {
         let len = data.len();
         assert!(len <= LONGEST_BROADCAST_STEP && !self.unsettled);
         let start = if len <= INLINE { self.place(root, 1, len) } else { self.next_in_ring(len) };
+        if self.rank != root && len > INLINE && self.size() == 2 {
+            self.expected = (start.addr(), len);
+        }
         if self.rank == root {
             // SAFETY: ranks may still be reading the last step's place, but no earlier one, and this
             // one does not overlap it. No one reads this one before our post, or at all if another
@@ -140,9 +147,7 @@ impl Board {
         self.meet(op)?;
         if self.rank != root {
             // SAFETY: the root finished before it posted, and no one writes here before our next post.
-            let posted = unsafe { std::slice::from_raw_parts(start, len) };
-            simd::prefetch(posted);
-            simd::copy(data, posted);
+            simd::copy(data, unsafe { std::slice::from_raw_parts(start, len) });
         } else if len > INLINE && len < SHORTEST_STREAMED {
             // The next broadcast likely has this root too, and then finds its lines at hand.
             simd::claim(self.segment.ring(self.place_in_ring(len), len), len);
@@ -226,13 +231,11 @@ impl BoardWaiter<'_, '_> {
 impl Waiter for BoardWaiter<'_, '_> {
     type Error = Error;
 
-    /// Only for speed. By the time that this post is out, the others' likely are too. A first look
-    /// that usually succeeds lets the processor fetch their slots while it is still in flight.
+    /// This close to the look, the processor often starts on the data while the post is in flight.
     #[inline]
-    fn posted(&mut self) {
-        if self.board.uses_slots {
-            fence(SeqCst);
-        }
+    fn found(&mut self) {
+        let (address, len) = self.board.expected;
+        simd::prefetch_at(address, len);
     }
 
     #[inline]

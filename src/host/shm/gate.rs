@@ -28,8 +28,8 @@ pub(super) struct Post {
 pub(super) trait Waiter {
     type Error;
 
-    /// Comes before the first look.
-    fn posted(&mut self) {}
+    /// Comes straight after the look that finds a post.
+    fn found(&mut self) {}
 
     /// Returns true when it is time to sleep. Ranks before `missing` have arrived.
     fn pause(&mut self, missing: usize) -> Result<bool, Self::Error>;
@@ -90,7 +90,6 @@ impl Gate<'_> {
         post.call[0].store(words[0], Relaxed);
         post.call[1].store(words[1], Relaxed);
         post.step.store(step, Release);
-        waiter.posted();
 
         let mut agreed = true;
         for rank in (0..self.size()).filter(|&rank| rank != self.rank) {
@@ -100,6 +99,7 @@ impl Gate<'_> {
                     self.bell.sleep_unless(|| all_here() || waiter.is_hopeless(), SLICE);
                 }
             }
+            waiter.found();
             agreed &= self.call_of(rank, step) == call;
         }
         // A sleeper can only go on once all have arrived, and then someone gets here. Ringing no
