@@ -110,17 +110,20 @@ mod arch {
         }
     }
 
+    #[inline(always)]
+    fn narrower(avx512: Avx512) -> Avx2 {
+        Level::Avx512(avx512).as_avx2().expect("AVX-512 includes AVX2")
+    }
+
     impl Isa for Avx512 {
         #[inline(always)]
         fn f16_to_f32(self, halves: [u16; 8]) -> [f32; 8] {
-            // SAFETY: an `Avx512` exists only where F16C was detected too.
-            cast(unsafe { _mm256_cvtph_ps(cast(halves)) })
+            narrower(self).f16_to_f32(halves)
         }
 
         #[inline(always)]
         fn f32_to_f16(self, floats: [f32; 8]) -> [u16; 8] {
-            // SAFETY: an `Avx512` exists only where F16C was detected too.
-            cast(unsafe { _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(floats)) })
+            narrower(self).f32_to_f16(floats)
         }
 
         #[inline(always)]
